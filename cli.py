@@ -1,0 +1,45 @@
+"""The `llamatrain VERB` command. A verb's code is imported only once it is chosen."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+VERBS = {
+    "train": "Pretrain a new LLaMA, or fine-tune one.",
+    "inspect": "Show exactly what would be trained from --data.train.",
+    "evaluate": "Measure a model's loss on --data.eval.",
+    "generate": "Continue a text, or answer a message.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    # As Python does for a script: installed, the modules lie below llamatrain/, under no own name.
+    sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
+    from config import arguments
+    from config.errors import UserError, reported
+    from config.logs import start_logging
+    from config.parsing import parse_arguments, without_local_rank
+
+    prog = "llamatrain" if __package__ else "python cli.py"
+    verb, *flags = without_local_rank(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if verb in ("-h", "--help"):
+        print(f"usage: {prog} VERB [--OPTION VALUE ...]\n")
+        print(*(f"  {name:10}{about}" for name, about in VERBS.items()), sep="\n")
+        print(f"\n{prog} VERB --help explains a verb's options.")
+        return
+    if verb == "train":
+        import_module("train").main(flags, f"{prog} train", prog)
+        return
+
+    start_logging()
+    with reported():
+        if verb not in VERBS:
+            raise UserError(f"{verb} is not a verb; the verbs are {', '.join(VERBS)}")
+        own = arguments.VERB_ARGUMENTS[verb]()
+        args = parse_arguments(flags, f"{prog} {verb}", VERBS[verb], own, own.also_reads)
+        import_module(f"commands.{verb}").run(args, own)
+
+
+if __name__ == "__main__":
+    main()

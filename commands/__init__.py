@@ -1,0 +1,1 @@
+"""One module per verb: it calls the parts below and presents the result."""

@@ -1,0 +1,1 @@
+"""The arguments of a run, their parsing and their checks. Nothing here imports torch."""

@@ -1,0 +1,259 @@
+"""Every option: its default, its meaning and its limits.
+
+A default of None that is described as computed is filled in by `config.defaults`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from typing import Any, Literal
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+def option(default: Any, text: str, **limits: float) -> Any:
+    """A field with its help text. Limits are `least`, `most`, `above` and `below`."""
+    return field(default=default, metadata={"help": text, "limits": limits})
+
+
+@dataclass
+class ModelArguments:
+    """The model: one that exists, or the shape of a new one"""
+
+    source: str | None = option(
+        None,
+        "A hub name, a model folder, a checkpoint, a run folder (its best checkpoint) or a "
+        "torch.save state dict. Without it, a new model is made.",
+    )
+    dim: int | None = option(None, "Width of a new model. Default: 256.", least=2)
+    n_layers: int | None = option(None, "Blocks in a new model. Default: 4.", least=1)
+    n_heads: int | None = option(None, "Query heads in a new model. Default: 4.", least=1)
+    n_kv_heads: int | None = option(
+        None, "Key and value heads; fewer than n_heads is grouped-query. Default: n_heads.", least=1
+    )
+    ffn_dim: int | None = option(
+        None, "Feed-forward width. Default: 8/3 of dim, rounded up to a multiple of 32.", least=1
+    )
+    tie_embeddings: bool | None = option(
+        None, "Use the embedding matrix as a new model's head too. Default: false."
+    )
+    rope_theta: float | None = option(
+        None, "Base of a new model's rotary frequencies. Default: 10000.", above=1
+    )
+    activation_checkpointing: bool = option(
+        False, "Recompute each block in the backward pass: less memory, about a third more time."
+    )
+
+
+@dataclass
+class DataArguments:
+    """The data, and how it becomes tokens"""
+
+    train: list[str] | None = option(
+        None, "Training data: one or more files, folders, globs or hub data sets."
+    )
+    eval: list[str] | None = option(
+        None, "Evaluation data, in the same forms. Without it, part of train is held out."
+    )
+    eval_fraction: float = option(
+        0.05, "Share of train to hold out; 0 trains with no evaluation.", least=0, below=1
+    )
+    config: str | None = option(None, "Which configuration of a hub data set to read.")
+    split: str | None = option(None, "Which split to train on. Default: train.")
+    eval_split: str | None = option(
+        None, "Which split to evaluate on, of eval or else of train. Default: validation, or test."
+    )
+    tokenizer: str | None = option(
+        None,
+        "A hub name, a folder, a SentencePiece tokenizer.model, bytes, or bpe:SIZE to train one "
+        "on the data. Default: the source's, or bytes for a new model.",
+    )
+    seq_len: int | None = option(
+        None,
+        "Most tokens in an example. Default: for chats the source's context, or 8192 for a new "
+        "model; for text 1024, or the source's context if that is shorter.",
+        least=2,
+    )
+    max_examples: int | None = option(
+        None, "Read only the first N training records (windows, in a text file).", least=1
+    )
+    chat_template: str | None = option(
+        None, "A Jinja file, or builtin, to use in place of the tokenizer's own template."
+    )
+    template_date: str = option(
+        "2024-07-26", "The date that a chat template prints where it asks for today's."
+    )
+    add_tokens: list[str] | None = option(None, "Tokens to add to the tokenizer and the model.")
+    special_tokens_in_text: bool = option(
+        False,
+        "In text, though never in chats, read a spelling such as <|endoftext|> as that token.",
+    )
+    text_field: str | None = option(None, "The column that holds running text.")
+    prompt_field: str | None = option(None, "The column that holds the prompt.")
+    response_field: str | None = option(None, "The column that holds the response.")
+    messages_field: str | None = option(None, "The column that holds a list of messages.")
+
+
+@dataclass
+class TrainArguments:
+    """The length of the run, its batches, and what it logs and saves"""
+
+    max_steps: int | None = option(None, "Optimizer steps in the run; overrides epochs.", least=1)
+    epochs: float = option(1.0, "Passes over the training data.", above=0)
+    batch_size: int = option(8, "Examples in one step, over all ranks.", least=1)
+    micro_batch_size: int | None = option(
+        None,
+        "Examples in one forward pass; changes memory and speed, never the result. "
+        "Default: estimated from the model and the examples' lengths.",
+        least=1,
+    )
+    precision: Precision = option(
+        "auto", "auto is bf16 where the hardware is fast at it, else fp32. Master weights are fp32."
+    )
+    log_every: int = option(10, "Steps between lines of metrics.jsonl.", least=1)
+    eval_every: int | None = option(
+        None,
+        "Steps between evaluations; 0 evaluates only at the start and the end. "
+        "Default: a tenth of the run, from 50 to 1000.",
+        least=0,
+    )
+    eval_examples: int = option(
+        2000, "Score a fixed, evenly spaced subset of at most this many examples.", least=1
+    )
+    save: Literal["all", "model", "none"] = option(
+        "all", "What checkpoints hold. model is smaller but cannot be resumed; none saves nothing."
+    )
+    save_dtype: Literal["fp32", "bf16", "fp16"] = option(
+        "fp32", "Type of the saved weights. Only model-only checkpoints may differ from fp32."
+    )
+    save_every: int = option(1000, "Steps between checkpoints; 0 is off.", least=0)
+    save_every_epochs: int = option(0, "Epochs between checkpoints; 0 is off.", least=0)
+    save_every_minutes: float = option(30.0, "Most minutes between checkpoints; 0 is off.", least=0)
+    keep_last: int = option(2, "Newest checkpoints to keep beside the best.", least=1)
+    stop_at_step: int | None = option(
+        None, "Save and exit 0 at this step, with the schedule unchanged.", least=1
+    )
+    time_limit_minutes: float | None = option(
+        None, "Save and exit 124 once this command has run for so long.", above=0
+    )
+    early_stopping: int = option(
+        0, "Finish after this many evaluations in a row with no new best; 0 is off.", least=0
+    )
+    max_bad_steps: int = option(
+        20, "Fail after this many steps in a row that were skipped or had a diverged loss.", least=1
+    )
+    sample_prompt: str | None = option(None, "End the run by printing the model's answer to this.")
+
+
+@dataclass
+class OptimArguments:
+    """The optimizer and its schedule"""
+
+    name: Literal["adamw"] = option("adamw", "The optimizer.")
+    lr: float | None = option(
+        None,
+        "Peak learning rate. Default: 0.02 / sqrt(dim) for a new model; 0.08 / dim, "
+        "at most 2e-4, for a pretrained one.",
+        least=0,
+    )
+    schedule: Literal["noam", "cosine", "linear", "wsd", "constant", "deepspeed"] = option(
+        "noam", "The rate after warm-up. A DeepSpeed file's scheduler block selects deepspeed."
+    )
+    warmup_steps: int | None = option(
+        None, "Steps of linear warm-up. Default: a tenth of the run, from 1 to 2000.", least=0
+    )
+    decay_steps: int | None = option(
+        None, "Length of wsd's closing decay. Default: a fifth of the run.", least=1
+    )
+    min_lr_ratio: float = option(
+        0.0, "Floor of the decay, as a share of the peak rate.", least=0, most=1
+    )
+    weight_decay: float = option(0.1, "Decoupled decay; norms and embeddings get none.", least=0)
+    betas: tuple[float, float] = option(
+        (0.9, 0.95), "AdamW's two decay rates, as '[0.9, 0.95]'.", least=0, below=1
+    )
+    eps: float = option(1e-8, "AdamW's epsilon.", above=0)
+    grad_clip: float = option(1.0, "Limit on the gradient's norm; 0 is off.", least=0)
+    deepspeed_scheduler: dict[str, Any] | None = option(
+        None, "The scheduler block that the deepspeed schedule follows; taken from the file."
+    )
+
+
+@dataclass
+class RunArguments:
+    """The run"""
+
+    output_dir: str | None = option(
+        None, "The run folder. Default: checkpoints/NAME, after the training data."
+    )
+    seed: int = option(0, "Decides new weights and the order of examples.", least=0, below=2**32)
+    task: Literal["lm"] = option("lm", "The objective: next-token prediction.")
+    resume_from: str | None = option(
+        None, "A checkpoint of another run folder, to continue from in a new output_dir."
+    )
+    deepspeed_config: str | None = option(
+        None,
+        "A DeepSpeed JSON file, or a bundled one: zero0, zero1, zero2, zero3, zero2_offload, "
+        "zero3_offload. Default under a launcher: zero2.",
+    )
+    deepspeed: bool = option(False, "Train with DeepSpeed even with no launcher and no file.")
+    model: ModelArguments = field(default_factory=ModelArguments)
+    data: DataArguments = field(default_factory=DataArguments)
+    train: TrainArguments = field(default_factory=TrainArguments)
+    optim: OptimArguments = field(default_factory=OptimArguments)
+    # The keys that the user set, so that a default can give way and a choice cannot.
+    given: set[str] = field(default_factory=set, compare=False)
+
+    def settings(self) -> dict[str, Any]:
+        """Every option's value by its dotted key, in the types that JSON has."""
+        values = {key: getattr(group, spec.name) for key, group, spec in options(self)}
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
+
+    def assign(self, key: str, value: Any) -> None:
+        group, _, name = key.rpartition(".")
+        setattr(getattr(self, group) if group else self, name, value)
+
+
+@dataclass
+class InspectArguments:
+    """The output"""
+
+    also_reads = ("model.source", "data.")
+    json: bool = option(False, "Print a line of JSON for every example.")
+    show: int = option(3, "How many examples to show, without --json.", least=0)
+
+
+@dataclass
+class EvaluateArguments:
+    """The output"""
+
+    also_reads = ("model.source", "data.", "train.precision", "train.micro", "train.eval_examples")
+    json: bool = option(False, "Print one JSON object: loss, perplexity and tokens.")
+
+
+@dataclass
+class GenerateArguments:
+    """What to generate"""
+
+    also_reads = ("seed", "model.source", "data.tokenizer", "data.chat_template", "train.precision")
+    prompt: str | None = option(None, "The text to continue, or the message to answer.")
+    system: str | None = option(None, "A system message, for a model with a chat template.")
+    raw: bool = option(False, "Continue the prompt as plain text, even with a chat model.")
+    max_new_tokens: int = option(256, "Most tokens to generate.", least=1)
+    temperature: float = option(0.8, "0 is greedy; higher is more varied.", least=0)
+
+
+VERB_ARGUMENTS: dict[str, Any] = {
+    "inspect": InspectArguments,
+    "evaluate": EvaluateArguments,
+    "generate": GenerateArguments,
+}
+
+
+def options(group: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
+    """Each option below `group`: its dotted key, the dataclass that holds it, and its field."""
+    for spec in fields(group):
+        value = getattr(group, spec.name)
+        if is_dataclass(value):
+            yield from options(value, f"{spec.name}.")
+        elif "help" in spec.metadata:
+            yield prefix + spec.name, group, spec

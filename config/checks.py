@@ -1,0 +1,74 @@
+"""Values that are impossible, alone or together."""
+
+import math
+import operator
+from datetime import date
+from typing import Any
+
+from config.arguments import ModelArguments, RunArguments
+from config.errors import UserError
+
+LIMITS = {
+    "least": (operator.ge, "at least"),
+    "most": (operator.le, "at most"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
+}
+
+
+def check_limits(key: str, value: Any, limits: dict[str, float]) -> None:
+    for number in value if isinstance(value, tuple) else [value]:
+        if isinstance(number, float) and not math.isfinite(number):
+            raise UserError(f"--{key} is {value}, but must be finite")
+        for kind, limit in limits.items():
+            holds, words = LIMITS[kind]
+            if number is not None and not holds(number, limit):
+                raise UserError(f"--{key} is {value}, but must be {words} {limit}")
+    if key == "data.template_date":
+        try:
+            date.fromisoformat(value)
+        except ValueError as error:
+            raise UserError(f"--{key} is {value}, but must be a date like 2024-07-26") from error
+
+
+def check_shape(model: ModelArguments) -> None:
+    assert model.dim and model.n_heads and model.n_kv_heads
+    if model.dim % (2 * model.n_heads):
+        raise UserError(
+            f"--model.dim is {model.dim}, but must be a multiple of {2 * model.n_heads}: each of "
+            f"the {model.n_heads} heads (--model.n_heads) needs an even width"
+        )
+    if model.n_heads % model.n_kv_heads:
+        raise UserError(
+            f"--model.n_kv_heads is {model.n_kv_heads}, "
+            f"but must divide --model.n_heads, which is {model.n_heads}"
+        )
+
+
+def check_training(args: RunArguments) -> None:
+    train, optim = args.train, args.optim
+    if optim.schedule == "noam" and optim.warmup_steps == 0:
+        raise UserError(
+            "--optim.warmup_steps is 0, but the noam schedule needs 1 or more; "
+            "raise it, or choose another --optim.schedule"
+        )
+    if optim.decay_steps and optim.schedule != "wsd":
+        raise UserError(f"--optim.decay_steps needs --optim.schedule wsd, not {optim.schedule}")
+    if (optim.schedule == "deepspeed") != bool(optim.deepspeed_scheduler):
+        raise UserError(
+            "--optim.schedule deepspeed and a DeepSpeed scheduler block "
+            "(--optim.deepspeed_scheduler) go together: give both or neither"
+        )
+    if train.save_dtype != "fp32" and train.save != "model":
+        raise UserError(
+            f"--train.save_dtype {train.save_dtype} needs --train.save model: "
+            "a checkpoint that can be resumed keeps its fp32 master weights"
+        )
+    if train.stop_at_step and train.save != "all":
+        raise UserError(
+            f"--train.stop_at_step with --train.save {train.save} could not be resumed; "
+            "use --train.max_steps, or --train.save all"
+        )
+    evaluated = args.data.eval or args.data.eval_split or args.data.eval_fraction
+    if train.early_stopping and not evaluated:
+        raise UserError("--train.early_stopping needs --data.eval, or --data.eval_fraction above 0")

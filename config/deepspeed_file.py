@@ -1,0 +1,138 @@
+"""A DeepSpeed JSON file and the arguments, brought into agreement.
+
+Each setting has one owner: a value that only the file gives is adopted into the arguments,
+"auto" is filled from them, and a conflict is refused. The engine then gets the file's ZeRO
+settings, with all the rest written from the arguments.
+"""
+
+import copy
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from config.arguments import RunArguments, options
+from config.checks import check_limits
+from config.deepspeed_keys import check_keys, flatten
+from config.errors import UserError
+
+BUNDLED = Path(__file__).parent.parent / "ds_configs"
+SHARED_SETTINGS = {
+    "train_batch_size": "train.batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "gradient_clipping": "optim.grad_clip",
+    "optimizer.params.lr": "optim.lr",
+    "optimizer.params.betas": "optim.betas",
+    "optimizer.params.eps": "optim.eps",
+    "optimizer.params.weight_decay": "optim.weight_decay",
+    # Last, since a scheduler's peak overrides the optimizer's rate, as in DeepSpeed.
+    "scheduler.params.warmup_max_lr": "optim.lr",
+    "scheduler.params.warmup_num_steps": "optim.warmup_steps",
+}
+
+
+class DeepSpeedFile:
+    def __init__(self, name: str) -> None:
+        path = Path(name).expanduser()
+        if path.is_file():
+            self.name = os.path.abspath(path)
+        else:
+            self.name = name.removeprefix("ds_configs/").removesuffix(".json")
+            path = BUNDLED / f"{self.name}.json"
+        if not path.is_file():
+            bundled = ", ".join(sorted(file.stem for file in BUNDLED.glob("*.json")))
+            raise UserError(f"--deepspeed_config {name} is no file, nor one of {bundled}")
+        try:
+            self.tree: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise UserError(f"--deepspeed_config {name} is not valid JSON: {error}") from error
+        check_keys(name, self.tree)
+        self.values = {key: v for key, v in flatten(self.tree).items() if v != "auto"}
+        self.stage: int = self.values.get("zero_optimization.stage", 0)
+
+    def adopt_into(self, args: RunArguments, ranks: int) -> None:
+        args.deepspeed_config = self.name
+        for file_key, key in SHARED_SETTINGS.items():
+            if file_key in self.values:
+                self._adopt(args, key, self.values[file_key], file_key)
+        if "scheduler" in self.tree:
+            self._adopt(args, "optim.schedule", "deepspeed", "scheduler")
+            self._adopt(args, "optim.deepspeed_scheduler", self.tree["scheduler"], "scheduler")
+        self._adopt_precision(args)
+        self._adopt_accumulation(args, ranks)
+
+    def engine_config(self, args: RunArguments, dim: int, passes: int) -> dict[str, Any]:
+        """What `deepspeed.initialize` gets. The optimizer and its schedule stay ours."""
+        config = copy.deepcopy(self.tree)
+        for key in ("optimizer", "scheduler", "tensor_parallel", "train_batch_size"):
+            config.pop(key, None)
+        # Stage 0 keeps fp32 weights under autocast, and is clipped and guarded like the plain path.
+        precision = args.train.precision if self.stage else "fp32"
+        config |= {
+            "train_micro_batch_size_per_gpu": args.train.micro_batch_size,
+            "gradient_accumulation_steps": passes,
+            "gradient_clipping": args.optim.grad_clip if self.stage else 0.0,
+            "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
+            "fp16": {"enabled": precision == "fp16", "loss_scale": 1},  # The trainer moves it.
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        zero = config.setdefault("zero_optimization", {})
+        sizes = {  # As transformers fills them.
+            "reduce_bucket_size": dim * dim,
+            "stage3_prefetch_bucket_size": int(0.9 * dim * dim),
+            "stage3_param_persistence_threshold": 10 * dim,
+        }
+        zero |= {key: size for key, size in sizes.items() if zero.get(key) == "auto"}
+        return config
+
+    def _adopt(self, args: RunArguments, key: str, value: Any, file_key: str) -> None:
+        ours = args.settings()[key]
+        if key in args.given and ours != value:
+            raise UserError(
+                f"--{key} is {ours}, but {file_key} in {self.name} makes it {value}; "
+                'give it in one place only, or write "auto" in the file'
+            )
+        value = tuple(value) if isinstance(value, list) else value
+        limits = next(spec.metadata["limits"] for name, _, spec in options(args) if name == key)
+        try:
+            check_limits(key, value, limits)
+        except UserError as error:
+            raise UserError(f"{file_key} in {self.name}: {error}") from error
+        args.assign(key, value)
+
+    def _adopt_precision(self, args: RunArguments) -> None:
+        enabled = {kind: self.values.get(f"{kind}.enabled") for kind in ("bf16", "fp16")}
+        if all(enabled.values()):
+            raise UserError(f"bf16.enabled and fp16.enabled are both true in {self.name}")
+        if args.train.precision == "auto":
+            args.given.discard("train.precision")
+        for kind, on in enabled.items():
+            if on:
+                self._adopt(args, "train.precision", kind, f"{kind}.enabled")
+        for kind, on in enabled.items():
+            could_be = ("auto", "bf16") if kind == "bf16" else ("fp16",)
+            if on is False and args.train.precision in could_be:
+                self._adopt(args, "train.precision", "fp32", f"{kind}.enabled")
+
+    def _adopt_accumulation(self, args: RunArguments, ranks: int) -> None:
+        """Keep batch = micro-batch x accumulation x ranks, where the file fixes accumulation."""
+        passes = self.values.get("gradient_accumulation_steps")
+        if passes is None:
+            return
+        train = args.train
+        batch_is_set = "train.batch_size" in args.given or "train_batch_size" in self.values
+        micro = train.micro_batch_size or math.ceil(train.batch_size / (passes * ranks))
+        if batch_is_set and train.batch_size != micro * passes * ranks:
+            raise UserError(
+                f"gradient_accumulation_steps in {self.name} is {passes}, but {passes} passes of "
+                f"{micro} examples on {ranks} ranks do not make the batch of {train.batch_size} "
+                '(--train.batch_size, train_batch_size); write "auto" for it'
+            )
+        if not batch_is_set and not train.micro_batch_size and train.batch_size % (passes * ranks):
+            raise UserError(
+                f"gradient_accumulation_steps in {self.name} is {passes}, which on {ranks} ranks "
+                f"does not divide the batch of {train.batch_size}; set --train.batch_size"
+            )
+        train.batch_size, train.micro_batch_size = micro * passes * ranks, micro

@@ -1,0 +1,128 @@
+"""The keys of a DeepSpeed file that work here. Any other is refused, so none is ignored."""
+
+from collections.abc import Callable
+from typing import Any
+
+from config.errors import UserError
+
+Rule = tuple[Callable[[Any], bool], str]
+
+
+def one_of(*allowed: Any) -> Rule:
+    def holds(value: Any) -> bool:
+        return (value.lower() if isinstance(value, str) else value) in allowed
+
+    return holds, " or ".join(str(value).lower() for value in allowed)
+
+
+def or_auto(rule: Rule) -> Rule:
+    return lambda value: value == "auto" or rule[0](value), f'{rule[1]} or "auto"'
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+NUMBER: Rule = (_is_number, "a number")
+WHOLE: Rule = (lambda v: type(v) is int and v >= 0, "a whole number")
+COUNT: Rule = (lambda v: type(v) is int and v > 0, "a whole number above 0")
+PAIR: Rule = (lambda v: type(v) is list and len(v) == 2 and all(map(_is_number, v)), "two numbers")
+SWITCH = one_of(True, False)
+SCHEDULERS = {
+    "WarmupLR": "warmup_min_lr warmup_max_lr",
+    "WarmupDecayLR": "warmup_min_lr warmup_max_lr total_num_steps",
+    "WarmupCosineLR": "warmup_min_ratio cos_min_ratio total_num_steps",
+}
+
+
+def _each(prefix: str, names: str, rule: Rule) -> dict[str, Rule]:
+    return {prefix + name: rule for name in names.split()}
+
+
+RULES: dict[str, Rule] = {
+    **_each("", "train_batch_size train_micro_batch_size_per_gpu", or_auto(COUNT)),
+    "gradient_accumulation_steps": or_auto(COUNT),
+    "gradient_clipping": or_auto(NUMBER),
+    "steps_per_print": NUMBER,
+    **_each("", "wall_clock_breakdown memory_breakdown dump_state", SWITCH),
+    **_each("", "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", SWITCH),
+    "prescale_gradients": one_of(False),
+    "communication_data_type": one_of("fp32", "bf16", "fp16"),
+    "tensor_parallel.autotp_size": one_of(0, 1),
+    **_each("", "bf16.enabled fp16.enabled fp16.auto_cast", or_auto(SWITCH)),
+    **_each("fp16.", "loss_scale loss_scale_window initial_scale_power", NUMBER),
+    **_each("fp16.", "hysteresis min_loss_scale", NUMBER),
+    "optimizer.type": one_of("adamw", "adam"),
+    **_each("optimizer.params.", "lr eps weight_decay", or_auto(NUMBER)),
+    "optimizer.params.betas": or_auto(PAIR),
+    "optimizer.params.torch_adam": SWITCH,
+    **_each("optimizer.params.", "adam_w_mode bias_correction", one_of(True)),
+    "scheduler.type": (lambda v: isinstance(v, str) and v in SCHEDULERS, " or ".join(SCHEDULERS)),
+    **_each("scheduler.params.", "warmup_min_lr warmup_max_lr", or_auto(NUMBER)),
+    **_each("scheduler.params.", "warmup_num_steps total_num_steps", or_auto(WHOLE)),
+    **_each("scheduler.params.", "warmup_min_ratio cos_min_ratio", NUMBER),
+    "scheduler.params.warmup_type": one_of("log", "linear"),
+    "zero_optimization.stage": one_of(0, 1, 2, 3),
+    **_each(
+        "zero_optimization.",
+        "reduce_bucket_size stage3_prefetch_bucket_size stage3_param_persistence_threshold",
+        or_auto(NUMBER),
+    ),
+    **_each(
+        "zero_optimization.",
+        "allgather_bucket_size sub_group_size stage3_max_live_parameters stage3_max_reuse_distance",
+        NUMBER,
+    ),
+    **_each(
+        "zero_optimization.",
+        "allgather_partitions overlap_comm reduce_scatter contiguous_gradients "
+        "round_robin_gradients gather_16bit_weights_on_model_save "
+        "stage3_gather_16bit_weights_on_model_save offload_optimizer.pin_memory "
+        "offload_param.pin_memory",
+        SWITCH,
+    ),
+    **_each(
+        "zero_optimization.", "offload_optimizer.device offload_param.device", one_of("cpu", "none")
+    ),
+}
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves by dotted key, less comments, whose keys start with an underscore."""
+    leaves: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            leaves |= flatten(value, f"{prefix}{key}.")
+        elif not key.startswith("_"):
+            leaves[prefix + key] = value
+    return leaves
+
+
+def check_keys(name: str, tree: Any) -> None:
+    if not isinstance(tree, dict):
+        raise UserError(f"--deepspeed_config {name} must hold a JSON object")
+    leaves = flatten(tree)
+    faults = []
+    for key, value in leaves.items():
+        if key not in RULES:
+            block = key.partition(".")[0]
+            whole = not any(known.startswith(f"{block}.") for known in RULES)
+            faults.append(f"{block if whole else key} is not supported; remove it")
+        elif not RULES[key][0](value):
+            faults.append(f"{key} is {value}, but must be {RULES[key][1]}")
+    if "scheduler" in tree and not faults:
+        faults += _scheduler_faults(tree["scheduler"])
+    stage = leaves.get("zero_optimization.stage", 0)
+    for part, least in (("offload_optimizer", 1), ("offload_param", 3)):
+        if not faults and leaves.get(f"zero_optimization.{part}.device") == "cpu" and stage < least:
+            faults.append(f"zero_optimization.{part} needs stage {least} or more, not {stage}")
+    if faults:
+        raise UserError(f"--deepspeed_config {name}:\n  " + "\n  ".join(dict.fromkeys(faults)))
+
+
+def _scheduler_faults(block: dict[str, Any]) -> list[str]:
+    if "type" not in block:
+        return ["scheduler.type is missing"]
+    takes = [*SCHEDULERS[block["type"]].split(), "warmup_num_steps", "warmup_type"]
+    extra = [key for key in block.get("params", {}) if key not in takes]
+    return [f"scheduler.params.{key} is not a setting of {block['type']}" for key in extra]

@@ -1,0 +1,53 @@
+"""The ways in which a command ends early, each with a message and no traceback."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class LlamatrainError(Exception):
+    exit_code = 1
+
+
+class UserError(LlamatrainError):
+    """A mistake in a command or its files. The message names the place and the mend."""
+
+    exit_code = 2
+
+
+class RunError(LlamatrainError):
+    """A run that cannot go on: a failed save, a diverged loss, no memory."""
+
+
+OUT_OF_MEMORY = """out of memory. These options help, and leave the result as it is:
+  --train.micro_batch_size 1            fewer examples in one forward pass
+  --model.activation_checkpointing      recompute activations in the backward pass
+  --deepspeed_config zero3              under a launcher: share the model out among the ranks
+  --deepspeed_config zero3_offload      keep the weights and the optimizer in the host's memory
+A shorter --data.seq_len helps too, but makes it another run."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message, short enough to quote in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Turn an expected error into its message and exit code."""
+    try:
+        yield
+    except LlamatrainError as error:
+        sys.stderr.write(f"error: {error}\n")
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # Piped into `head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator raises a plain RuntimeError.
+        no_memory = "out of memory" in str(error) or "can't allocate memory" in str(error)
+        if not (no_memory or isinstance(error, MemoryError)):
+            raise
+        sys.exit(f"error: {OUT_OF_MEMORY}")

@@ -1,0 +1,165 @@
+"""From a command line and a YAML or JSON file to checked argument dataclasses."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+import yaml
+from jsonargparse import ArgumentParser
+
+from config.arguments import RunArguments, options
+from config.checks import check_limits
+from config.errors import UserError, first_line
+
+RECIPES = Path(__file__).parent / "recipes"
+LISTS = list[str] | None
+TEXTS = (str, str | None)
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise UserError(first_line(ValueError(message)))
+
+
+def parse_arguments(
+    argv: Sequence[str], prog: str, about: str, verb: Any = None, shown: Sequence[str] = ("",)
+) -> RunArguments:
+    """Read the run's options, and fill `verb`, a dataclass of a verb's own options.
+
+    Every command takes every option, so that a run's config.yaml serves each verb.
+    Its help lists only the keys that start with one of `shown`.
+    """
+    args = RunArguments()
+    own = {key: (group, spec) for key, group, spec in options(verb)} if verb else {}
+    known = own | {key: (group, spec) for key, group, spec in options(args)}
+
+    flags = _read_flags(argv, prog, about, known, (*own, *shown))
+    values = _read_file(flags.pop("config"), known) if "config" in flags else {}
+    if "train.epochs" in flags:
+        values.pop("train.max_steps", None)  # It would override the flag.
+    for key, value in (values | flags).items():
+        group, spec = known[key]
+        value = _typed(key, spec.type, value, from_flag=key in flags)
+        check_limits(key, value, spec.metadata["limits"])
+        setattr(group, spec.name, value)
+        if value is not None:
+            args.given.add(key)
+    return args
+
+
+def without_local_rank(argv: Sequence[str]) -> list[str]:
+    """The deepspeed launcher puts this flag first. The environment says the same."""
+    return [word for word in argv if not re.fullmatch(r"--local[_-]rank=\d+", word)]
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def _read_flags(
+    argv: Sequence[str], prog: str, about: str, known: dict[str, Any], shown: tuple[str, ...]
+) -> dict[str, Any]:
+    """The flags as typed. They get their types later, in the same way as a file's values."""
+    parser = argparse.ArgumentParser(
+        prog=prog,
+        usage="%(prog)s [--config FILE] [--OPTION VALUE ...]",
+        description=about,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help=f"A YAML or JSON file, or a recipe: {', '.join(recipe_names())}. Flags win over it.",
+    )
+    sections: dict[type, Any] = {}
+    for key, (group, spec) in known.items():
+        if type(group) not in sections:
+            sections[type(group)] = parser.add_argument_group(group.__doc__)
+        default = "" if spec.default is None else f" Default: {_as_typed(spec.default)}."
+        text = spec.metadata["help"] + default if key.startswith(shown) else argparse.SUPPRESS
+        sections[type(group)].add_argument(f"--{key}", help=text, **_flag_shape(spec.type))
+
+    flags, unknown = parser.parse_known_args(argv)
+    if unknown:
+        raise UserError(_unknown(unknown[0].partition("=")[0], [f"--{key}" for key in known]))
+    return vars(flags)
+
+
+def _flag_shape(hint: Any) -> dict[str, Any]:
+    if hint in (bool, bool | None):
+        return {"nargs": "?", "const": "true", "metavar": "BOOL"}
+    if hint == LISTS:
+        return {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    return {"metavar": _expected(hint) if get_origin(hint) is Literal else "VALUE"}
+
+
+def _read_file(name: str, known: dict[str, Any]) -> dict[str, Any]:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        path = RECIPES / f"{name.removeprefix('config/recipes/').removesuffix('.yaml')}.yaml"
+    if not path.is_file():
+        raise UserError(f"--config {name} is no file, nor a recipe ({', '.join(recipe_names())})")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        # JSON is YAML, but for the tabs that it may be indented with.
+        tree = yaml.safe_load(text.expandtabs() if path.suffix.lower() == ".json" else text)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"--config {name} cannot be read: {error}") from error
+    if not isinstance(tree, dict):
+        raise UserError(f"--config {name} must hold options and values, such as 'seed: 1'")
+
+    values = {}
+    for key, value in tree.items():
+        if key in known or not isinstance(value, dict | None):
+            values[str(key)] = value
+        else:
+            values |= {f"{key}.{inner}": v for inner, v in (value or {}).items()}
+    for key in values.keys() - known.keys():
+        raise UserError(f"{name}: {_unknown(key, known)}")
+    return values
+
+
+def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:
+    if hint in TEXTS and value is not None:
+        # Text is never parsed: a prompt such as "a: b" or a folder named 007 stays as typed.
+        if not isinstance(value, list | dict):
+            unset = from_flag and value == "null" and hint is not str and key != "prompt"
+            return None if unset else str(value)
+    elif hint == LISTS and value is not None:
+        names = [str(name) for name in value] if isinstance(value, list) else [str(value)]
+        if len(names) == 1 and re.fullmatch(r"\[.*,.*\]|\[\s*[\"'].*\]|\[.*\..*\]", names[0]):
+            names = [name.strip(" \"'") for name in names[0][1:-1].split(",")]
+        return None if names in ([], ["null"]) else names
+    parser = Parser()
+    parser.add_argument("--value", type=hint)
+    try:
+        if value is None and type(None) not in get_args(hint):
+            raise UserError("null")
+        return parser.parse_object({"value": value}).value
+    except UserError as error:
+        raise UserError(f"--{key} is {value!r}, but must be {_expected(hint)}") from error
+
+
+def _expected(hint: Any) -> str:
+    if get_origin(hint) is Literal:
+        return "{" + ",".join(get_args(hint)) + "}"
+    if get_origin(hint) is tuple:
+        return "two numbers in brackets, such as '[0.9, 0.95]'"
+    kinds = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    return kinds.get((get_args(hint) or (hint,))[0], "a mapping")
+
+
+def _as_typed(value: Any) -> str:
+    return str(list(value) if isinstance(value, tuple) else value).lower()
+
+
+def _unknown(name: str, known: Iterable[str]) -> str:
+    keys = list(known)
+    same_end = [key for key in keys if key.endswith("." + name.lstrip("-").rpartition(".")[2])]
+    close = same_end or difflib.get_close_matches(name, keys, n=1)
+    hint = f"did you mean {' or '.join(close)}?" if close else "--help lists them"
+    return f"{name} is not an option; {hint}"

@@ -1,0 +1,22 @@
+# A new model in the shape of LLaMA-2 70B, with 4M tokens a step.
+# Give --data.train, and --data.tokenizer for a vocabulary other than a new one of 32,000.
+deepspeed_config: zero3
+model:
+  dim: 8192
+  n_layers: 80
+  n_heads: 64
+  n_kv_heads: 8
+  ffn_dim: 28672
+  tie_embeddings: false
+  activation_checkpointing: true
+data:
+  tokenizer: bpe:32000
+  seq_len: 4096
+  eval_fraction: 0.001
+train:
+  batch_size: 1024
+optim:
+  lr: 1.5e-4
+  schedule: cosine
+  warmup_steps: 2000
+  min_lr_ratio: 0.1

@@ -1,0 +1,51 @@
+"""A micro-batch: examples laid end to end, with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data.encoding import Example
+
+# Every rank must make the same number of passes. One with no example left reads this.
+FILLER = Example(np.zeros(1, np.int32), 1, [], 0, False, False, 0, "")
+
+
+@dataclass
+class Batch:
+    input_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens], from 0 in each document
+    lengths: tuple[
+        int, ...
+    ]  # Of the documents; on the host, so that reading them waits for nothing.
+    boundaries: Tensor  # [documents + 1]
+    scored: Tensor  # [scored], the tokens whose successor is a target
+    targets: Tensor  # [scored]
+
+
+def collate(examples: Sequence[Example], device: torch.device) -> Batch:
+    examples = examples or [FILLER]
+    lengths = tuple(example.length for example in examples)
+    boundaries = np.cumsum([0, *lengths])
+    scored, targets = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    for offset, example in zip(boundaries, examples, strict=False):
+        for start, end in zip(example.spans[::2], example.spans[1::2], strict=True):
+            scored.append(np.arange(start, end) + offset - 1)  # The one place where labels shift.
+            targets.append(example.ids[start:end].astype(np.int64))
+
+    def move(parts: Sequence[np.ndarray], dtype: type = np.int64) -> Tensor:
+        tensor = torch.from_numpy(np.concatenate(parts).astype(dtype))
+        return (
+            tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+        )
+
+    return Batch(
+        input_ids=move([example.ids[: example.length] for example in examples]),
+        positions=move([np.arange(length) for length in lengths]),
+        lengths=lengths,
+        boundaries=move([boundaries], np.int32),
+        scored=move(scored),
+        targets=move(targets),
+    )

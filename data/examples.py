@@ -1,0 +1,65 @@
+"""A selection of tokenized examples. Their tokens stay on disk."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from data.encoding import Example
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    dataset: datasets.Dataset
+    rows: Indices
+    files: list[Path]
+    counts: Counter[str]  # Of the whole source: records, cut, dropped, ...
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Example:
+        row = self.dataset.data.fast_slice(int(self.rows[index]), 1)
+        ids = row["ids"][0].values.to_numpy()
+        return Example(ids, *(row[name][0].as_py() for name in Example._fields[1:]))
+
+    def column(self, name: str) -> NDArray[Any]:
+        return self.dataset.data.column(name).to_numpy()[self.rows]
+
+    @cached_property
+    def lengths(self) -> Indices:
+        return self.column("length").astype(np.int64)
+
+    @cached_property
+    def scored(self) -> Indices:
+        return self.column("scored").astype(np.int64)
+
+    def select(self, which: NDArray[Any]) -> "Examples":
+        return replace(self, rows=self.rows[which])
+
+    def spread(self, most: int) -> "Examples":
+        """At most `most` examples, evenly spaced, so that a sorted file is still represented."""
+        count = min(most, len(self))
+        return self.select(np.arange(count) * len(self) // max(count, 1))
+
+    def fingerprint(self) -> str:
+        """Equal for equal tokens and targets in equal order, wherever the files lie."""
+        return xxhash.xxh3_128_hexdigest(self.column("checksum").tobytes())
+
+    def places(self, indices: Iterable[int]) -> list[str]:
+        examples = ((index, self[index]) for index in indices)
+        return [
+            f"{self.files[e.file]}, {e.place or f'window {self.rows[i] + 1}'}" for i, e in examples
+        ]
+
+    def record_digests(self) -> NDArray[np.uint64]:
+        return self.column("digest")[self.column("opens_record")]

@@ -1,0 +1,77 @@
+"""Who attends to whom: tokens within their own document, or a new token to a cache.
+
+Both take q, k and v as [tokens, heads, head_dim], and the head counts from those shapes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass
+class WithinDocuments:
+    """Causal attention over documents laid end to end."""
+
+    lengths: Sequence[int]
+    boundaries: Tensor  # [documents + 1], int32, on the device
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if _has_flash_kernel(q):
+            # Before torch 2.13 the kernel's wrapper does not promise grouped queries.
+            if (group := q.shape[1] // k.shape[1]) > 1:
+                k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+            ends, longest = self.boundaries, max(self.lengths)
+            out = varlen_attn(q, k, v, ends, ends, longest, longest, window_size=(-1, 0))
+            assert isinstance(out, Tensor)
+            return out
+        if len(set(self.lengths)) == 1:
+            rows = (x.unflatten(0, (len(self.lengths), -1)) for x in (q, k, v))
+            return _attend(*rows).flatten(0, 1)
+        documents = zip(*(x[None].split(list(self.lengths), 1) for x in (q, k, v)), strict=True)
+        return torch.cat([_attend(*document) for document in documents], 1).squeeze(0)
+
+
+class KeyValueCache:
+    """One layer's attention while generating: first the whole prompt, then a token at a time."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self.store: Tensor | None = None  # [2, room, kv_heads, head_dim]
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        start, self.length = self.length, self.length + len(k)
+        if self.store is None or self.length > self.store.shape[1]:
+            grown = k.new_empty(2, 2 * self.length, *k.shape[1:])
+            if self.store is not None:
+                grown[:, :start] = self.store[:, :start]
+            self.store = grown
+        self.store[0, start : self.length], self.store[1, start : self.length] = k, v
+        keys, values = self.store[:, None, : self.length]
+        return _attend(q[None], keys, values, causal=start == 0)[0]
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool = True) -> Tensor:
+    """Attention on [documents, tokens, heads, head_dim]."""
+    group = q.shape[2] // k.shape[2]
+    if q.is_cuda and group > 1:
+        # With grouped queries, CUDA in fp32 would fall back to a kernel of quadratic memory.
+        k, v, group = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2), 1
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=group > 1)
+    return out.transpose(1, 2)
+
+
+def _has_flash_kernel(q: Tensor) -> bool:
+    return (
+        q.is_cuda
+        and q.dtype != torch.float32
+        and q.shape[-1] % 8 == 0
+        and q.shape[-1] <= 128
+        and torch.cuda.get_device_capability(q.device) >= (8, 0)
+    )

@@ -1,0 +1,123 @@
+"""LLaMA-2 on documents laid end to end: there is no batch axis and no padding.
+
+Parameters carry transformers' names and layout, so weights load and save with no conversion.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from model.attention import Attend, WithinDocuments
+from model.config import LlamaConfig
+from model.head import Head
+from model.rotary import Rotary, Rotation, rotate
+
+
+class Documents(Protocol):
+    """What the model reads of a `data.batches.Batch`."""
+
+    input_ids: Tensor
+    positions: Tensor
+    lengths: tuple[int, ...]
+    boundaries: Tensor
+    scored: Tensor
+    targets: Tensor
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.head_dim = config.head_dim
+        queries, keys = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
+        self.q_proj = nn.Linear(config.dim, queries, config.attention_bias)
+        self.k_proj = nn.Linear(config.dim, keys, config.attention_bias)
+        self.v_proj = nn.Linear(config.dim, keys, config.attention_bias)
+        self.o_proj = nn.Linear(queries, config.dim, config.attention_bias)
+
+    def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        heads = (len(x), -1, self.head_dim)  # [tokens, heads, head_dim]
+        q = rotate(self.q_proj(x).view(heads), rotation)
+        k = rotate(self.k_proj(x).view(heads), rotation)
+        v = self.v_proj(x).view(heads)
+        return self.o_proj(attend(q, k, v).flatten(1))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.dim, config.ffn_dim, config.mlp_bias)
+        self.up_proj = nn.Linear(config.dim, config.ffn_dim, config.mlp_bias)
+        self.down_proj = nn.Linear(config.ffn_dim, config.dim, config.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.dim, config.norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps)
+        self.mlp = FeedForward(config)
+
+    def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, attend)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: LlamaConfig, recompute: bool) -> None:
+        super().__init__()
+        self.recompute = recompute
+        self.rotary = Rotary(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        self.norm = RMSNorm(config.dim, config.norm_eps)
+
+    def forward(self, input_ids: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
+        x = self.embed_tokens(input_ids)  # [tokens, dim]
+        rotation = self.rotary(positions)
+        for block, attend in zip(self.layers, attends, strict=True):
+            if self.recompute and torch.is_grad_enabled():
+                x = checkpoint(block, x, rotation, attend, use_reentrant=False)
+            else:
+                x = block(x, rotation, attend)
+        return self.norm(x)
+
+
+class Llama(nn.Module):
+    def __init__(self, config: LlamaConfig, activation_checkpointing: bool = False) -> None:
+        super().__init__()
+        self.config = config
+        # Set to compute in half precision on fp32 weights.
+        self.autocast_dtype: torch.dtype | None = None
+        self.model = Decoder(config, activation_checkpointing)
+        self.lm_head = Head(config.dim, config.vocab_size, bias=False)
+        self.tie_head()
+
+    def tie_head(self) -> None:
+        if self.config.tie_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def forward(self, batch: Documents) -> Tensor:
+        """The summed loss of the batch's scored tokens."""
+        attends = [WithinDocuments(batch.lengths, batch.boundaries)] * self.config.n_layers
+        device = batch.input_ids.device.type
+        with torch.autocast(device, self.autocast_dtype, enabled=bool(self.autocast_dtype)):
+            hidden = self.model(batch.input_ids, batch.positions, attends)
+            return self.lm_head(hidden.index_select(0, batch.scored), batch.targets)

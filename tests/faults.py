@@ -1,0 +1,50 @@
+"""Faults to bring about in a real run, each on one rank."""
+
+import os
+import resource
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+
+from trainer.sft import SFTrainer
+
+
+def is_rank(rank):
+    return int(os.environ.get("RANK", 0)) == rank
+
+
+@contextmanager
+def infinite_gradient(rank, steps):
+    """The loss stays finite; its gradient overflows on the way back through the first block."""
+    original = SFTrainer.train_step
+
+    def poison(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda grad: torch.full_like(grad, torch.inf))
+
+    def train_step(trainer):
+        if not (is_rank(rank) and trainer.state.step + 1 in steps):
+            return original(trainer)
+        with trainer.model.model.layers[0].register_forward_hook(poison):
+            return original(trainer)
+
+    with patch.object(SFTrainer, "train_step", train_step):
+        yield
+
+
+@contextmanager
+def no_room(rank, step, largest):
+    """During one save, the kernel refuses to grow any file past `largest` bytes."""
+    original, limits = SFTrainer.save, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def save(trainer):
+        if is_rank(rank) and trainer.state.step == step:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (largest, limits[1]))
+        try:
+            original(trainer)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with patch.object(SFTrainer, "save", save):
+        yield

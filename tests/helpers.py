@@ -1,0 +1,197 @@
+"""Made-up data, and ways to run the program as a user does."""
+
+import io
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import cli
+
+ROOT = Path(__file__).parent.parent
+WORDS = "red green blue cat dog owl runs sleeps sings under over near hill lake barn".split()  # noqa: SIM905
+# Widths that 3 ranks do not divide, and grouped queries.
+TINY = "--model.dim 32 --model.n_layers 2 --model.n_heads 4 --model.n_kv_heads 2 --model.ffn_dim 50"
+CURVES = ("lr", "train_loss", "grad_norm", "eval_loss", "sample_loss", "tokens", "epoch")
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def words(*parts):
+    """A command line: strings are split at spaces; paths, numbers and a list's items are not."""
+    pieces = (p.split() if isinstance(p, str) else p if isinstance(p, list) else [p] for p in parts)
+    return [str(word) for piece in pieces for word in piece]
+
+
+def call(*parts):
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            cli.main(words(*parts))
+        except SystemExit as end:
+            code = end.code
+    return Result(code, out.getvalue(), err.getvalue())
+
+
+def ok(*parts):
+    result = call(*parts)
+    assert result.code == 0, result.err
+    return result
+
+
+def refused(*parts):
+    result = call(*parts)
+    assert result.code == 2, result.err
+    return result.err
+
+
+def inspect(path, *parts):
+    return [json.loads(x) for x in ok("inspect --json --data.train", path, *parts).out.splitlines()]
+
+
+def evaluate(source, *parts):
+    return json.loads(ok("evaluate --json --model.source", source, *parts).out)
+
+
+def tiny_run(data, folder, *parts):
+    """Twenty steps that cross several epochs, each of which ends on a short step."""
+    return words(
+        "train",
+        TINY,
+        "--train.max_steps 20 --train.batch_size 6 --train.log_every 1 --train.eval_every 5",
+        "--train.precision fp32 --optim.lr 3e-3 --optim.schedule cosine --data.eval_fraction 0.11",
+        *("--data.train", data, "--output_dir", folder, *parts),
+    )
+
+
+def chat_records(count, seed=0):
+    rng = random.Random(seed)
+
+    def sentence(most):
+        return " ".join(rng.choices(WORDS, k=rng.randint(1, most)))
+
+    def turns():
+        for _ in range(rng.randint(1, 2)):
+            yield {"role": "user", "content": sentence(5)}
+            yield {"role": "assistant", "content": sentence(9)}
+
+    return [{"messages": list(turns())} for _ in range(count)]
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def state(checkpoint):
+    return json.loads((checkpoint / "state.json").read_text())
+
+
+def saved_steps(folder):
+    return sorted(state(path)["step"] for path in folder.glob("step-*"))
+
+
+def weights(checkpoint):
+    return load_file(checkpoint / "model.safetensors")
+
+
+def assert_same_curves(folder, reference, tolerance=0.0, keys=CURVES):
+    ours, theirs = metrics(folder), metrics(reference)
+    assert [line["step"] for line in ours] == [line["step"] for line in theirs]
+    for a, b in zip(ours, theirs, strict=True):
+        expected = {key: b[key] for key in keys if key in b}
+        found = {key: a[key] for key in keys if key in a}
+        assert found == pytest.approx(expected, rel=0, abs=tolerance), f"step {a['step']}"
+
+
+def assert_same_weights(folder, reference, tolerance=0.0):
+    ours, theirs = weights(folder / "latest"), weights(reference / "latest")
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launcher(kind, ranks):
+    """The words that go before a script."""
+    if kind == "python":
+        return [sys.executable]
+    port = f"--master_addr 127.0.0.1 --master_port {free_port()}"
+    if kind == "torchrun":
+        return words([sys.executable], "-m torch.distributed.run --nproc_per_node", ranks, port)
+    return words([sys.executable], "-m deepspeed.launcher.runner --num_gpus", ranks, port)
+
+
+@contextmanager
+def started(command, log, **options):
+    """A process in a group of its own, which does not outlive the test."""
+    with open(log, "a") as file:
+        process = subprocess.Popen(
+            command, stdout=file, stderr=file, start_new_session=True, **{"cwd": ROOT} | options
+        )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            process.terminate()  # torchrun's ranks are in other groups; it passes this on.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def on_ranks(ranks, folder, jobs):
+    """Run commands one after another on real ranks, in one launch, since a launch is slow.
+
+    `jobs` maps a name to a command, or to a command and a fault from `faults.py`.
+    Returns, by name, each rank's result.
+    """
+    listed = {n: list(job) if isinstance(job, tuple) else [job, None] for n, job in jobs.items()}
+    plan = folder / f"jobs-{time.monotonic_ns()}.json"
+    plan.write_text(json.dumps(listed))
+    command = [*launcher("torchrun", ranks), str(ROOT / "tests/rank_main.py"), str(plan)]
+    with started(command, plan.with_suffix(".log")) as process:
+        assert process.wait(500) == 0, plan.with_suffix(".log").read_text()[-5000:]
+    each = [json.loads(plan.with_suffix(f".{rank}").read_text()) for rank in range(ranks)]
+    return {name: [Result(*results[name]) for results in each] for name in jobs}
+
+
+def zero_file(folder, name, **zero):
+    """A bundled DeepSpeed file, but one that partitions even a tiny model's parameters."""
+    config = json.loads((ROOT / "ds_configs" / f"{name}.json").read_text())
+    if config["zero_optimization"]["stage"] == 3:
+        zero = {"stage3_param_persistence_threshold": 0, "sub_group_size": 2000} | zero
+    config["zero_optimization"] |= zero
+    path = folder / f"{name}{'-'.join(['', *zero])}.json"
+    path.write_text(json.dumps(config))
+    return ["--deepspeed_config", str(path)]

@@ -1,0 +1,23 @@
+"""What each rank of `helpers.on_ranks` runs."""
+
+import json
+import os
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import faults
+import torch
+from helpers import call
+
+plan = Path(sys.argv[1])
+torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+results = {}
+for name, (command, fault) in json.loads(plan.read_text()).items():
+    print(f"job {name}", flush=True)
+    with getattr(faults, fault[0])(*fault[1:]) if fault else nullcontext():
+        results[name] = call(command)
+plan.with_suffix(f".{os.environ['RANK']}").write_text(json.dumps(results))
+torch.distributed.destroy_process_group()

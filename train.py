@@ -1,0 +1,65 @@
+"""Pretrain a new LLaMA, or fine-tune one. With no arguments, run the quick-start recipe."""
+
+import sys
+from collections.abc import Sequence
+
+from config.arguments import RunArguments
+from config.checks import check_training
+from config.deepspeed_file import DeepSpeedFile
+from config.defaults import fill_from_command, rank_count
+from config.errors import reported
+from config.logs import start_logging
+from config.parsing import parse_arguments, without_local_rank
+from trainer.stops import StopWatch
+
+
+def main(
+    argv: Sequence[str] | None = None, prog: str = "python train.py", verbs: str = "python cli.py"
+) -> None:
+    start_logging()
+    with reported():
+        flags = without_local_rank(sys.argv[1:] if argv is None else argv) or [
+            "--config",
+            "quickstart",
+        ]
+        args = parse_arguments(flags, prog, __doc__)
+        fill_from_command(args)
+        deepspeed = DeepSpeedFile(args.deepspeed_config) if args.deepspeed_config else None
+        if deepspeed:
+            deepspeed.adopt_into(args, rank_count())
+        check_training(args)
+        if exit_code := run(args, deepspeed, StopWatch(args.train.time_limit_minutes), verbs):
+            sys.exit(exit_code)
+
+
+def run(args: RunArguments, deepspeed: DeepSpeedFile | None, stops: StopWatch, verbs: str) -> int:
+    # torch is imported only now, so that --help and a mistyped option are answered at once.
+    from commands.generate import print_sample
+    from trainer import summary
+    from trainer.preparing import prepare_job
+    from trainer.ranks import join_ranks
+    from trainer.run_folder import RunFolder
+    from trainer.sft import SFTrainer
+
+    trainer_class = SFTrainer
+    if deepspeed:
+        from trainer.deepspeed_trainer import DeepSpeedTrainer
+
+        trainer_class = DeepSpeedTrainer
+
+    with join_ranks(need_group=bool(deepspeed)) as ranks, RunFolder.open(args, ranks) as folder:
+        job = prepare_job(args, deepspeed, folder, ranks, stops)
+        stop = None
+        if job:
+            summary.open_run(job)
+            trainer = trainer_class(job)
+            stop = trainer.train()
+            summary.close_run(folder, trainer.state, trainer.finished, stop, verbs)
+        if args.train.sample_prompt and folder.store.best and ranks.is_first and not stop:
+            print_sample(folder.store.best.path, args.train.sample_prompt, args.seed)
+        ranks.gather(None)  # A launcher ends every rank as soon as one exits with an error code.
+    return stop.exit_code if stop else 0
+
+
+if __name__ == "__main__":
+    main()

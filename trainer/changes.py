@@ -1,0 +1,118 @@
+"""A command against the run that it would continue: what may change, and what may not."""
+
+from dataclasses import fields
+from typing import Any
+
+from config.arguments import OptimArguments, RunArguments
+from config.errors import UserError
+from config.logs import log
+from optim.schedules import build_schedule
+from trainer.run_folder import RunFolder
+from trainer.state import Layout, RunRecord
+
+UNSAID = ("output_dir", "resume_from", "deepspeed", "train.stop_at_step")
+FREE = (
+    *UNSAID,
+    "deepspeed_config",
+    "model.activation_checkpointing",
+    "train.micro_batch_size",
+    "train.precision",
+    "train.log_every",
+    "train.eval_every",
+    "train.save",
+    "train.save_dtype",
+    "train.save_every",
+    "train.save_every_epochs",
+    "train.save_every_minutes",
+    "train.keep_last",
+    "train.time_limit_minutes",
+    "train.early_stopping",
+    "train.max_bad_steps",
+    "train.sample_prompt",
+)
+# These are judged by what they lead to: the steps, the weights, the examples.
+LENGTH = ("train.max_steps", "train.epochs")
+SOURCE = "model.source"
+EXAMPLES = ("data.", "train.eval_examples")
+
+
+def keep_earlier_choices(args: RunArguments, earlier: RunRecord, layout: Layout) -> None:
+    """Defaults that the run once computed stay as they were."""
+    if args.optim.warmup_steps is None:
+        args.optim.warmup_steps = earlier.settings["optim.warmup_steps"]
+    if args.train.micro_batch_size is None and layout == earlier.layout:
+        args.train.micro_batch_size = earlier.settings["train.micro_batch_size"]
+
+
+def refuse_other_settings(args: RunArguments, folder: RunFolder) -> None:
+    """The quick check, before any data is read."""
+    if not folder.earlier:
+        return
+    old, new = folder.earlier.settings, args.settings()
+    if bool(old[SOURCE]) != bool(new[SOURCE]):
+        raise _another_run(folder, _differences(old, new, [SOURCE]))
+    computed = ("optim.lr", "optim.warmup_steps", "optim.decay_steps")
+    keys = [key for key in _fixed(new) if new[key] is not None or key not in computed]
+    if found := _differences(old, new, keys):
+        raise _another_run(folder, found)
+
+
+def refuse_other_run(run: RunRecord, folder: RunFolder) -> None:
+    if not (earlier := folder.earlier):
+        return
+    old, new = earlier.settings, run.settings
+    found = _differences(old, new, ["optim.lr"])
+    if run.source_fingerprint != earlier.source_fingerprint:
+        found += _differences(old, new, [SOURCE]) or [f"the weights of --{SOURCE} have changed"]
+    for split, fingerprint in run.data_fingerprint.items():
+        if fingerprint != earlier.data_fingerprint[split]:
+            found.append(f"the content of --data.{split}, as tokens, is not what the run read")
+            found += _differences(old, new, [key for key in new if key.startswith(EXAMPLES)])
+            break
+    if not found and run.steps < earlier.steps:
+        found += _differences(old, new, list(LENGTH))
+        found.append(f"a run may grow, but not shrink from {earlier.steps} steps to {run.steps}")
+    if not found and run.steps == earlier.steps:
+        found += _differences(old, new, ["optim.decay_steps"])
+    if found:
+        raise _another_run(folder, found)
+
+
+def say_changes(run: RunRecord, earlier: RunRecord, step: int) -> None:
+    if run.layout != earlier.layout:
+        log.info("The layout changes from %s to %s", earlier.layout, run.layout)
+    keys = [key for key in run.settings if key not in UNSAID]
+    for change in _differences(earlier.settings, run.settings, keys):
+        log.info("Changed: %s", change)
+    if run.steps != earlier.steps:
+        log.info(
+            "The run grows from %d to %d steps; its rate goes from %.3g before to %.3g after",
+            *(earlier.steps, run.steps, _rate(earlier, min(step + 1, earlier.steps))),
+            _rate(run, step + 1),
+        )
+
+
+def _rate(run: RunRecord, update: int) -> float:
+    values = {spec.name: run.settings.get(f"optim.{spec.name}") for spec in fields(OptimArguments)}
+    return run.settings["optim.lr"] * build_schedule(OptimArguments(**values), run.steps)(update)  # type: ignore[arg-type]
+
+
+def _fixed(settings: dict[str, Any]) -> list[str]:
+    judged = (*FREE, *LENGTH, SOURCE)
+    return [key for key in settings if key not in judged and not key.startswith(EXAMPLES)]
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], keys: list[str]) -> list[str]:
+    old = RunArguments().settings() | old  # An option newer than the run had its default.
+    return [f"--{key} was {old[key]} and is now {new[key]}" for key in keys if old[key] != new[key]]
+
+
+def _another_run(folder: RunFolder, reasons: list[str]) -> UserError:
+    start = folder.start
+    home = start.path.parent if start else folder.path
+    weights = f"; add --model.source {start.path} to start it from these weights" if start else ""
+    return UserError(
+        f"{home} holds another run:\n  " + "\n  ".join(reasons) + "\n"
+        f"To continue it, use its settings: --config {home / 'config.yaml'}\n"
+        f"For a new run, name another --output_dir{weights}"
+    )

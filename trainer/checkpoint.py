@@ -1,0 +1,76 @@
+"""One checkpoint folder: its state.json, and whether its files are still what was written."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from config.errors import UserError
+from trainer.files import checksum
+from trainer.state import FORMAT_VERSION, RunRecord, TrainState
+
+STATE_FILE = "state.json"
+
+
+class DamagedError(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: TrainState
+    run: RunRecord
+    files: dict[str, dict[str, Any]]  # Each file's bytes and checksum, by its relative path.
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            raw = json.loads((path / STATE_FILE).read_bytes())
+            version, sealed = int(raw["format_version"]), raw.pop("checksum", None)
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise DamagedError(f"{path} is damaged: {STATE_FILE} cannot be read") from error
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, but this llamatrain reads up to "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        if sealed != _seal(raw):
+            raise DamagedError(f"{path} is damaged: {STATE_FILE} has changed")
+        return cls(path, TrainState.from_json(raw), RunRecord.from_json(raw), raw["files"])
+
+    @property
+    def resumable(self) -> bool:
+        return self.run.settings["train.save"] == "all"
+
+    def write_state(self, folder: Path) -> None:
+        raw = {"format_version": FORMAT_VERSION, **asdict(self.state), **asdict(self.run)}
+        raw["files"] = self.files
+        (folder / STATE_FILE).write_text(json.dumps(raw | {"checksum": _seal(raw)}, indent=2))
+
+    def verify(self, names: list[str]) -> None:
+        for name in names:
+            file, expected = self.path / name, self.files[name]
+            if not file.is_file():
+                fault = "is missing"
+            elif file.stat().st_size != expected["bytes"]:
+                fault = f"has {file.stat().st_size:,} bytes, not {expected['bytes']:,}"
+            elif checksum(file) != expected["checksum"]:
+                fault = "fails its checksum"
+            else:
+                continue
+            raise DamagedError(f"{self.path} is damaged: {name} {fault}")
+
+
+def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    """The one with the lowest eval loss; the newest, if none was evaluated."""
+    scored = [c for c in checkpoints if c.state.eval_loss is not None]
+    if scored:
+        return min(scored, key=lambda c: (c.state.eval_loss, c.state.step))
+    return max(checkpoints, key=lambda c: c.state.step, default=None)
+
+
+def _seal(raw: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(raw, sort_keys=True).encode())

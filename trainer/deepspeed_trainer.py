@@ -1,0 +1,83 @@
+"""The same loop on DeepSpeed's engine."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from config.errors import UserError
+from model.weights import fill
+from optim.adamw import build_optimizer
+from trainer import zero
+from trainer.checkpoint import Checkpoint
+from trainer.guards import LossScaling
+from trainer.hardware import DTYPES
+from trainer.moments import ENGINE_TAG, read_moments
+from trainer.sft import SFTrainer
+
+
+class DeepSpeedTrainer(SFTrainer):
+    """On stage 0 nothing is partitioned: the engine averages gradients, and the update is the plain
+    one. The engine's own would write a NaN gradient into the weights."""
+
+    def set_up(self) -> nn.Module:
+        file, args = self.job.deepspeed, self.job.args
+        assert file
+        self.partitioned = file.stage > 0
+        given = {spec.name: file.values.get(f"fp16.{spec.name}") for spec in fields(LossScaling)}
+        self.scaling = LossScaling(**{key: v for key, v in given.items() if v is not None})
+        if not self.partitioned:
+            super().set_up()
+        elif args.train.precision == "fp16" and not zero.supports_fp16():
+            raise UserError(
+                f"--train.precision is fp16, which DeepSpeed's ZeRO-{file.stage} cannot do on this "
+                "device (fp16.enabled in a DeepSpeed file asks for it too); use bf16 or fp32"
+            )
+        else:
+            fill(self.model, self.job.weights, torch.device("cpu"), DTYPES[args.train.precision])
+            self.optimizer = build_optimizer(self.model, args.optim)
+
+        config = file.engine_config(args, self.model.config.dim, self.passes)
+        self.engine = zero.start_engine(self.model, self.optimizer, config)
+        if self.partitioned and args.train.precision != "fp32":
+            # The engine made its master weights from the rounded ones.
+            for name, parameter in self.model.named_parameters():
+                zero.set_master(parameter, self.job.weights(name, self.shapes[name]).float())
+        return self.engine
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        if self.state.loss_scale and self.partitioned:
+            self.engine.optimizer.loss_scale = self.state.loss_scale
+        elif self.state.loss_scale:
+            loss = loss * self.state.loss_scale
+        self.engine.set_gradient_accumulation_boundary(last)
+        # The engine averages over ranks and passes. This loss is already a share of the step's.
+        self.engine.backward(loss * self.ranks.size * self.passes)
+
+    def update(self) -> Tensor:
+        if not self.partitioned:
+            return super().update()
+        self.engine.step()
+        norm = self.engine.get_global_grad_norm() if self.engine.was_step_applied() else torch.inf
+        return torch.as_tensor(norm, dtype=torch.float32, device=self.ranks.device)
+
+    def master_weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.model.named_parameters():
+            yield name, zero.get_master(parameter) if self.partitioned else parameter
+
+    def save_state(self, folder: Path) -> None:
+        with zero.deferred_write_errors(self.engine):
+            client_state = {"parameter_groups": self.groups}
+            self.engine.save_checkpoint(folder, ENGINE_TAG, client_state, save_latest=False)
+
+    def load_state(self, checkpoint: Checkpoint) -> None:
+        if not self.partitioned:
+            super().load_state(checkpoint)
+        elif checkpoint.run.layout == self.job.run.layout:  # Each rank reads its own shard only.
+            loaded, _ = self.engine.load_checkpoint(checkpoint.path, ENGINE_TAG)
+            assert loaded, "a missing folder is the one fault that DeepSpeed does not raise"
+        else:
+            moments = read_moments(checkpoint, self.shapes)
+            zero.set_moments(self.engine, ((self.model.get_parameter(n), m) for n, m in moments))

@@ -1,0 +1,57 @@
+"""What bad numbers lead to: a skipped update, a lower loss scale, the end of the run."""
+
+import math
+from dataclasses import dataclass
+
+from config.errors import RunError
+from trainer.state import TrainState
+
+
+@dataclass(frozen=True)
+class LossScaling:
+    """fp16's dynamic loss scale, one rule for both paths. The names are a DeepSpeed file's."""
+
+    loss_scale: float = 0  # Above 0, the scale is fixed.
+    initial_scale_power: float = 16
+    loss_scale_window: float = 1000
+    hysteresis: float = 1
+    min_loss_scale: float = 1
+
+    def start(self, state: TrainState) -> None:
+        state.loss_scale = self.loss_scale or state.loss_scale or 2.0**self.initial_scale_power
+
+    def adjust(self, state: TrainState, overflowed: bool) -> None:
+        if self.loss_scale or state.loss_scale is None:
+            return
+        # Counts up through good steps, and down from 0 through overflows.
+        run = state.steps_at_scale
+        state.steps_at_scale = min(run, 0) - 1 if overflowed else max(run, 0) + 1
+        if state.steps_at_scale <= -self.hysteresis:
+            state.loss_scale = max(state.loss_scale / 2, self.min_loss_scale)
+        elif state.steps_at_scale >= self.loss_scale_window:
+            state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
+
+
+def has_diverged(loss: float, state: TrainState) -> bool:
+    """Far worse than the untrained model was on the training data, or no number at all."""
+    start = state.start_sample_loss
+    return not loss <= max(1.5 * start, start + 2)
+
+
+def count_step(state: TrainState, loss: float, skipped: bool, most_bad: int) -> None:
+    state.skipped_steps += skipped
+    state.bad_streak = state.bad_streak + 1 if skipped or has_diverged(loss, state) else 0
+    if state.bad_streak >= most_bad:
+        raise failure(state, loss, skipped)
+
+
+def failure(state: TrainState, loss: float, skipped: bool) -> RunError:
+    if skipped or not math.isfinite(loss):
+        what = f"the loss or its gradient is not finite ({state.skipped_steps} updates skipped)"
+    else:
+        what = f"the loss has diverged, from {state.start_sample_loss:.3g} to {loss:.3g}"
+    return RunError(
+        f"at step {state.step} {what}. These weights are not saved, and the earlier checkpoints "
+        "are whole. Start a new run with a lower --optim.lr or more --optim.warmup_steps"
+        + (", or in bf16 or fp32" if state.loss_scale else "")
+    )

@@ -1,0 +1,28 @@
+"""Everything that a trainer is given."""
+
+from dataclasses import dataclass
+
+from config.arguments import RunArguments
+from config.deepspeed_file import DeepSpeedFile
+from data.splits import Splits
+from model.llama import Llama
+from model.weights import Weights
+from trainer.loading import ModelWriter
+from trainer.ranks import Ranks
+from trainer.run_folder import RunFolder
+from trainer.state import RunRecord
+from trainer.stops import StopWatch
+
+
+@dataclass(frozen=True)
+class Job:
+    args: RunArguments
+    run: RunRecord
+    model: Llama  # On the meta device; the trainer fills it from `weights`.
+    weights: Weights
+    writer: ModelWriter
+    data: Splits
+    folder: RunFolder
+    ranks: Ranks
+    stops: StopWatch
+    deepspeed: DeepSpeedFile | None

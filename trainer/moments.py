@@ -1,0 +1,80 @@
+"""The optimizer's state by parameter name, out of a checkpoint of any layout.
+
+The files are memory-mapped and only read, and one parameter's state is put together at a time.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint import Checkpoint
+
+PLAIN_FILE, ENGINE_TAG = "checkpoint.pt", "engine"
+Moments = Iterator[tuple[str, dict[str, Tensor]]]
+Parts = Iterator[tuple[str, dict[str, Tensor], int, int]]  # Name, flat state, start, size.
+
+
+def read_moments(checkpoint: Checkpoint, shapes: dict[str, torch.Size]) -> Moments:
+    stage, engine = checkpoint.run.layout.stage, checkpoint.path / ENGINE_TAG
+    if stage is None:
+        saved = torch.load(checkpoint.path / PLAIN_FILE, "cpu", weights_only=True, mmap=True)
+        return _whole(saved["optimizer_state_dict"], saved["parameter_groups"])
+    first = _load(min(engine.glob("*model_states.pt"), key=_rank))
+    if stage == 0:
+        return _whole(first["optimizer"], first["parameter_groups"])
+    files = sorted(engine.glob("*optim_states.pt"), key=_rank)
+    shards = [_load(file)["optimizer_state_dict"] for file in files]
+    if stage == 3:
+        return _joined((p for s in shards for p in _stage_3_parts(s, first, len(shards))), shapes)
+    return _joined((part for shard in shards for part in _stage_2_parts(shard)), shapes)
+
+
+def _whole(optimizer: dict[str, Any], groups: list[list[str]]) -> Moments:
+    names = [name for group in groups for name in group]
+    return ((names[index], dict(state)) for index, state in optimizer["state"].items())
+
+
+def _stage_2_parts(shard: dict[str, Any]) -> Parts:
+    """Stages 1 and 2 cut each group's flat buffer across ranks, and record where the cuts fall."""
+    for group, state in shard["base_optimizer_state"]["state"].items():
+        for name, fragment in shard["param_slice_mappings"][group].items():
+            yield name, state, fragment.start, fragment.numel
+
+
+def _stage_3_parts(shard: dict[str, Any], model: dict[str, Any], ranks: int) -> Parts:
+    """Stage 3 gives each rank an equal, padded slice of every parameter."""
+    for group, state in shard["optimizer_state_dict"]["state"].items():
+        start = 0
+        for name, shape in model["param_shapes"][group].items():
+            size = math.ceil(math.prod(shape) / ranks)
+            yield name, state, start, size
+            start += size
+
+
+def _joined(parts: Parts, shapes: dict[str, torch.Size]) -> Moments:
+    by_name: dict[str, list[dict[str, Tensor]]] = {}
+    for name, state, start, size in parts:
+        sliced = {key: v if key == "step" else v[start : start + size] for key, v in state.items()}
+        by_name.setdefault(name, []).append(sliced)
+    for name, slices in by_name.items():
+        shape, keys = shapes[name], slices[0].keys() - {"step"}
+        whole = {
+            k: torch.cat([s[k] for s in slices])[: shape.numel()].view(shape) for k in sorted(keys)
+        }
+        yield name, {"step": slices[0]["step"], **whole}
+
+
+def _load(file: Path) -> dict[str, Any]:
+    import trainer.zero  # noqa: F401 (the files name DeepSpeed's classes; this imports it quietly)
+
+    return torch.load(file, "cpu", weights_only=False, mmap=True)
+
+
+def _rank(file: Path) -> int:
+    found = re.search(r"pp_rank_(\d+)", file.name)
+    return int(found[1]) if found else 0

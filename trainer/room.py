@@ -1,0 +1,23 @@
+"""How much disk a run's checkpoints will take."""
+
+import math
+
+from trainer.hardware import DTYPES
+from trainer.job import Job
+
+
+def check_disk(job: Job) -> None:
+    train, store = job.args.train, job.folder.store
+    if train.save == "none":
+        return
+    per_parameter = DTYPES[train.save_dtype].itemsize
+    if train.save == "all":  # Weights and two moments; ZeRO adds the live weights to the masters.
+        per_parameter += 16 if job.run.layout.stage else 12
+    each = per_parameter * sum(p.numel() for p in job.model.parameters())
+
+    left = job.run.steps - (store.latest.state.step if store.latest else 0)
+    per_epoch = math.ceil(len(job.data.train) / train.batch_size)
+    intervals = (train.eval_every, train.save_every, train.save_every_epochs * per_epoch)
+    saves = 1 + sum((left - 1) // interval for interval in intervals if interval)
+    # The newest, the best, and the one being written before any is pruned.
+    store.check_room(each, max(min(train.keep_last + 2 - len(store.checkpoints), saves), 1))

@@ -1,0 +1,68 @@
+"""What a run says before its first step and after its last."""
+
+import math
+import os
+import shlex
+
+from config.logs import log
+from data.summary import cautions, describe
+from trainer.job import Job
+from trainer.run_folder import RunFolder
+from trainer.state import TrainState
+from trainer.stops import Stop
+
+
+def open_run(job: Job) -> None:
+    args, config, data = job.args, job.model.config, job.data
+    total = sum(p.numel() for p in job.model.parameters())
+    trained = sum(p.numel() for p in job.model.parameters() if p.requires_grad)
+    epochs = job.run.steps / math.ceil(len(data.train) / args.train.batch_size)
+    rows = {
+        "Model": f"{args.model.source or 'new'}: {total:,} parameters, {trained / total:.1%} "
+        f"trainable (width {config.dim}, {config.n_layers} layers, {config.vocab_size:,} tokens)",
+        "Train": f"{describe(data.train)}; seq_len {args.data.seq_len}",
+        "Eval": describe(data.eval) if len(data.eval) else "none",
+        "Steps": f"{job.run.steps:,} of {args.train.batch_size} examples ({epochs:.3g} epochs); "
+        f"{args.optim.name}, {args.optim.schedule} schedule, peak rate {args.optim.lr:g}",
+        "Layout": f"{job.run.layout}, micro-batch {args.train.micro_batch_size}",
+        "Folder": _near(job.folder.path),
+    }
+    for name, text in rows.items():
+        log.info("%-7s %s", name, text)
+    for note in cautions(data):
+        log.warning("%s", note)
+    if start := job.folder.start:
+        log.info("Resuming from %s", _near(start.path))
+
+
+def close_run(
+    folder: RunFolder, state: TrainState, finished: bool, stop: Stop | None, verb: str
+) -> None:
+    """`verb` is how this installation's verbs are called."""
+    if not finished:
+        latest = folder.store.latest
+        reason, how = (
+            (stop.reason, "") if stop else ("--train.stop_at_step", " without that option")
+        )
+        onward = f" Repeat the command{how} to go on." if latest and latest.resumable else ""
+        log.info("Stopped at step %d: %s.%s", state.step, reason, onward)
+        return
+    if state.skipped_steps:
+        log.warning("%d of %d updates were skipped", state.skipped_steps, state.step)
+    if not (best := folder.store.best):
+        log.info("Finished at step %d. No checkpoint was saved.", state.step)
+        return
+    loss, start = best.state.eval_loss, state.start_eval_loss
+    measured = f", eval loss {loss:.4f} from {start:.4f}" if loss is not None and start else ""
+    log.info("Finished at step %d. Best checkpoint: %s%s", state.step, _near(best.path), measured)
+    if loss is not None and start is not None and loss >= start:
+        log.warning("no checkpoint beat the start: the model was at least as good before training")
+    log.info(
+        "Next: %s generate --model.source %s --prompt 'Hello'",
+        verb,
+        shlex.quote(_near(folder.path)),
+    )
+
+
+def _near(path: os.PathLike[str]) -> str:
+    return min(os.fspath(path), os.path.relpath(path), key=len)
