@@ -79,6 +79,8 @@ class DeepSpeedFile:
             "zero_force_ds_cpu_optimizer": False,
         }
         zero = config.setdefault("zero_optimization", {})
+        # With it, DeepSpeed 0.20 maps names to the wrong slices, and saved weights are scrambled.
+        zero.pop("round_robin_gradients", None)
         sizes = {  # As transformers fills them.
             "reduce_bucket_size": dim * dim,
             "stage3_prefetch_bucket_size": int(0.9 * dim * dim),

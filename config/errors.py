@@ -50,4 +50,5 @@ def reported() -> Iterator[None]:
         no_memory = "out of memory" in str(error) or "can't allocate memory" in str(error)
         if not (no_memory or isinstance(error, MemoryError)):
             raise
-        sys.exit(f"error: {OUT_OF_MEMORY}")
+        sys.stderr.write(f"error: {OUT_OF_MEMORY}\n")
+        sys.exit(RunError.exit_code)

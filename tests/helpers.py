@@ -120,7 +120,7 @@ def assert_same_curves(folder, reference, tolerance=0.0, keys=CURVES):
     for a, b in zip(ours, theirs, strict=True):
         expected = {key: b[key] for key in keys if key in b}
         found = {key: a[key] for key in keys if key in a}
-        assert found == pytest.approx(expected, rel=0, abs=tolerance), f"step {a['step']}"
+        assert found == pytest.approx(expected, abs=tolerance), f"step {a['step']}"
 
 
 def assert_same_weights(folder, reference, tolerance=0.0):

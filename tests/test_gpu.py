@@ -1,0 +1,140 @@
+"""The CUDA path against the fp32 CPU path. Run with `make test-gpu`; it needs no network."""
+
+import os
+
+import pytest
+import torch
+from helpers import (
+    assert_same_curves,
+    chat_records,
+    launcher,
+    metrics,
+    ok,
+    on_ranks,
+    started,
+    state,
+    tiny_run,
+    write_jsonl,
+    zero_file,
+)
+from references import random_model, transformers_loss
+from test_model import batch_of, documents, logits, ours
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+CUDA = torch.device("cuda")
+CONFIGS = ["zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
+TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2, "fp16": 1e-2}
+LOSSES = ("train_loss", "eval_loss", "grad_norm")
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, chats):
+    """With a run on the CPU in `cpu`."""
+    root = tmp_path_factory.mktemp("gpu")
+    command = [*launcher("python", 1), "cli.py", *tiny_run(chats, root / "cpu")]
+    with started(command, root / "cpu.log", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}) as job:
+        assert job.wait(200) == 0, (root / "cpu.log").read_text()
+    return root
+
+
+@pytest.fixture(scope="module")
+def zero_runs(root, chats):
+    jobs = {}
+    for config in CONFIGS:
+        for precision in TOLERANCE:
+            name, flags = f"{config}-{precision}", ["--train.precision", precision]
+            command = tiny_run(
+                chats, root / name, zero_file(root, config), flags, "--train.micro_batch_size 2"
+            )
+            jobs |= {f"{name}-stop": [*command, "--train.stop_at_step", "7"], name: command}
+    for stop, config in enumerate(CONFIGS, 1):
+        flags = [*zero_file(root, config), "--train.stop_at_step", 3 * stop]
+        jobs[f"tour-{config}"] = tiny_run(chats, root / "tour", flags)
+    for precision in TOLERANCE:
+        command = tiny_run(
+            chats, root / f"inf-{precision}", "--deepspeed --train.precision", precision
+        )
+        jobs[f"inf-{precision}"] = (command, ["infinite_gradient", 0, [3]])
+    return on_ranks(min(torch.cuda.device_count(), 2), root, jobs)
+
+
+@pytest.mark.parametrize(
+    "dtype, tolerance", [(None, 1e-4), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)]
+)
+@pytest.mark.parametrize("lengths", [(300, 7, 1, 40), (64, 64)])
+def test_logits_loss_and_gradients_match_the_cpu(tmp_path, dtype, tolerance, lengths):
+    random_model(hidden_size=128, initializer_range=0.05).save_pretrained(tmp_path)
+    docs, cpu, gpu = documents(*lengths), ours(tmp_path), ours(tmp_path, CUDA, recompute=True)
+    with torch.autocast("cuda", dtype, enabled=bool(dtype)):
+        found = logits(gpu, docs).float().cpu()
+    torch.testing.assert_close(found, logits(cpu, docs), rtol=0, atol=tolerance)
+
+    gpu.autocast_dtype = dtype
+    loss, expected = gpu(batch_of(docs, CUDA)), cpu(batch_of(docs))
+    loss.backward()
+    expected.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+    for mine, theirs in zip(gpu.parameters(), cpu.parameters(), strict=True):
+        assert (mine.grad.cpu() - theirs.grad).norm() < tolerance * theirs.grad.norm()
+
+
+def test_a_document_is_blind_to_the_one_before(tmp_path):
+    random_model(hidden_size=128).save_pretrained(tmp_path)
+    model, (first, second) = ours(tmp_path, CUDA).bfloat16(), documents(50, 70)
+    assert torch.equal(
+        logits(model, [first, second])[50:], logits(model, [first[::-1], second])[50:]
+    )
+
+
+def test_forward_and_backward_never_wait_for_the_device(tmp_path):
+    random_model(hidden_size=128).save_pretrained(tmp_path)
+    model, docs = ours(tmp_path, CUDA), documents(50, 70)
+    model.autocast_dtype = torch.bfloat16
+    expected = model(batch_of(docs, CUDA))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = model(batch_of(docs, CUDA))
+        loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss == expected
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_a_resumed_plain_run_follows_the_cpu(root, chats, precision):
+    command = tiny_run(
+        chats, root / precision, "--train.micro_batch_size 4 --train.precision", precision
+    )
+    ok(command, "--train.stop_at_step 7")
+    assert "cuda" in ok(command).err
+    assert_same_curves(root / precision, root / "cpu", TOLERANCE[precision], LOSSES)
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_resumed_zero_run_follows_the_cpu(zero_runs, root, config, precision):
+    first = zero_runs[f"{config}-{precision}"][0]
+    assert first.code == 0, first.err
+    assert_same_curves(root / f"{config}-{precision}", root / "cpu", TOLERANCE[precision], LOSSES)
+
+
+def test_a_run_moves_through_every_stage(zero_runs, root, chats):
+    assert "step-000018" in ok(tiny_run(chats, root / "tour")).err
+    assert_same_curves(root / "tour", root / "cpu", 1e-4)
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_an_infinite_gradient_is_skipped(zero_runs, root, precision):
+    lines = metrics(root / f"inf-{precision}")
+    assert [line["step"] for line in lines if "skipped_steps" in line] == [3]
+    assert lines[-1]["eval_loss"] < lines[0]["eval_loss"] - 1
+
+
+def test_auto_is_bf16_and_the_model_is_usable(tmp_path, chats):
+    records = chat_records(5, seed=3)
+    held_out = write_jsonl(tmp_path / "eval.jsonl", records)
+    result = ok(tiny_run(chats, tmp_path / "run", "--train.precision auto --data.eval", held_out))
+    assert ("bf16" in result.err) == (torch.cuda.get_device_capability() >= (8, 0))
+    loss, _ = transformers_loss(tmp_path / "run/best", records)
+    assert loss == pytest.approx(state(tmp_path / "run/best")["eval_loss"], abs=1e-2)
+    assert ok("generate --prompt hi --max_new_tokens 9 --model.source", tmp_path / "run").out

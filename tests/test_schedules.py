@@ -1,0 +1,63 @@
+import pytest
+import torch
+import transformers
+
+from config.arguments import OptimArguments
+from optim.schedules import build_schedule, build_scheduler
+
+
+def shares(steps, **settings):
+    schedule = build_schedule(OptimArguments(lr=1.0, **{"warmup_steps": 0} | settings), steps)
+    return [schedule(update) for update in range(1, steps + 1)]
+
+
+def stepped(make, steps):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    scheduler, rates = make(optimizer), []
+    for _ in range(steps):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return rates
+
+
+def test_noam_is_the_curve_of_attention_is_all_you_need():
+    dim, warmup = 512, 40
+    rates = [(dim * warmup) ** -0.5 * s for s in shares(200, schedule="noam", warmup_steps=warmup)]
+    assert rates == pytest.approx(
+        [dim**-0.5 * min(s**-0.5, s * warmup**-1.5) for s in range(1, 201)]
+    )
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine"])
+def test_decay_after_the_warm_up_is_that_of_transformers(name):
+    expected = stepped(lambda optimizer: transformers.get_scheduler(name, optimizer, 4, 20), 20)
+    assert shares(20, schedule=name, warmup_steps=4) == pytest.approx(
+        [0.25, 0.5, 0.75, 1, *expected[4:]]
+    )
+
+
+def test_the_sixth_of_ten_linear_updates_has_half_the_rate():
+    assert shares(10, schedule="linear")[5] == 0.5
+
+
+def test_wsd_holds_then_decays_towards_its_floor():
+    found = shares(10, schedule="wsd", warmup_steps=2, decay_steps=4, min_lr_ratio=0.2)
+    assert found == pytest.approx([0.5, 1, 1, 1, 1, 1, 1, 0.8, 0.6, 0.4])
+
+
+@pytest.mark.parametrize("name", ["noam", "cosine", "linear", "wsd", "constant"])
+@pytest.mark.parametrize("steps", [1, 2, 50])
+def test_a_schedule_peaks_at_one_and_wastes_no_update(name, steps):
+    found = shares(steps, schedule=name, warmup_steps=1, decay_steps=1)
+    assert max(found) == 1 and min(found) > 0
+
+
+def test_a_scheduler_can_start_at_any_step():
+    schedule = build_schedule(OptimArguments(schedule="cosine", warmup_steps=2), 10)
+
+    def resumed(optimizer):
+        optimizer.param_groups[0]["initial_lr"] = 1.0
+        return build_scheduler(optimizer, schedule, done=4)
+
+    assert stepped(resumed, 6) == shares(10, schedule="cosine", warmup_steps=2)[4:]

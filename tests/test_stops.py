@@ -1,0 +1,107 @@
+"""Signals to real jobs."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from helpers import (
+    assert_same_curves,
+    call,
+    launcher,
+    metrics,
+    ok,
+    refused,
+    saved_steps,
+    started,
+    tiny_run,
+    wait_until,
+)
+
+ENDLESS = (
+    "--train.max_steps 1000000 --train.eval_every 0 --train.save_every 0 --optim.warmup_steps 5"
+)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextmanager
+def training(kind, chats, folder):
+    """A job that is well into its run: its top process, and all the processes below."""
+    command = [*launcher(kind, 2), "cli.py", *tiny_run(chats, folder / "run", ENDLESS)]
+    with started(command, folder / "out.log") as job:
+        wait_until(lambda: job.poll() is not None or "step 3/" in (folder / "out.log").read_text())
+        assert job.poll() is None, (folder / "out.log").read_text()
+        below = psutil.Process(job.pid).children(recursive=True)
+        try:
+            yield job, below
+        finally:
+            for process in filter(is_alive, below):
+                process.kill()
+
+
+def assert_stopped_cleanly(job, below, chats, folder):
+    assert job.wait(90) != 0
+    wait_until(lambda: not any(map(is_alive, below)), 90)
+    (step,) = saved_steps(folder / "run")
+    assert metrics(folder / "run")[-1]["step"] == step
+    assert f"Stopped at step {step}" in (folder / "run/train.log").read_text()
+    for name in ("run", "unbroken"):
+        ok(tiny_run(chats, folder / name, ENDLESS, "--train.stop_at_step", step + 2))
+    assert_same_curves(folder / "run", folder / "unbroken", 1e-3)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_saves_and_exits_with_its_number(tmp_path, chats, number):
+    with training("python", chats, tmp_path) as (job, below):
+        job.send_signal(number)
+        assert_stopped_cleanly(job, below, chats, tmp_path)
+    assert job.returncode == 128 + number
+    assert "Traceback" not in (tmp_path / "out.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "kind, target, number",
+    [
+        ("deepspeed", "top", signal.SIGTERM),
+        ("deepspeed", "node", signal.SIGTERM),
+        ("deepspeed", "rank", signal.SIGUSR1),
+        ("deepspeed", "group", signal.SIGINT),
+        ("torchrun", "top", signal.SIGTERM),
+    ],
+)
+def test_a_signal_to_any_part_of_a_job_stops_all_ranks_at_one_step(
+    tmp_path, chats, kind, target, number
+):
+    with training(kind, chats, tmp_path) as (job, below):
+        pids = {"top": job.pid, "node": below[0].pid, "rank": below[-1].pid, "group": -job.pid}
+        os.kill(pids[target], number)
+        assert_stopped_cleanly(job, below, chats, tmp_path)
+
+
+def test_a_live_job_holds_its_folder_and_a_second_ctrl_c_frees_it_at_once(tmp_path, chats):
+    command = tiny_run(chats, tmp_path / "run", ENDLESS, "--train.stop_at_step 2")
+    with training("python", chats, tmp_path) as (job, _):
+        assert "another job is running" in refused(command)
+        # The save blocks on this pipe, as it might on a slow disk.
+        os.mkfifo(tmp_path / "run/pipe")
+        (tmp_path / "run/pipe").replace(tmp_path / "run/metrics.jsonl")
+        job.send_signal(signal.SIGINT)
+        wait_until(lambda: "second Ctrl-C" in (tmp_path / "out.log").read_text())
+        job.send_signal(signal.SIGINT)
+        assert job.wait(30) == 130
+    (tmp_path / "run/metrics.jsonl").unlink()
+    assert saved_steps(tmp_path / "run") == []
+    ok(command)
+
+
+def test_a_time_limit_saves_and_exits_124(tmp_path, chats):
+    result = call(tiny_run(chats, tmp_path, "--train.time_limit_minutes 1e-9"))
+    assert (result.code, saved_steps(tmp_path)) == (124, [1])
+    assert "Repeat the command" in result.err
