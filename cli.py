@@ -10,6 +10,8 @@ VERBS = {
     "inspect": "Show exactly what would be trained from --data.train.",
     "evaluate": "Measure a model's loss on --data.eval.",
     "generate": "Continue a text, or answer a message.",
+    "score": "Give each record of --data.eval a reward model's score.",
+    "export": "Write a model alone, with any adapter merged in.",
 }
 
 

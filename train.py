@@ -1,7 +1,9 @@
 """Pretrain a new LLaMA, or fine-tune one. With no arguments, run the quick-start recipe."""
 
+import gc
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 
 from config.arguments import RunArguments
 from config.checks import check_training
@@ -48,13 +50,18 @@ def run(args: RunArguments, deepspeed: DeepSpeedFile | None, stops: StopWatch, v
         trainer_class = DeepSpeedTrainer
 
     with join_ranks(need_group=bool(deepspeed)) as ranks, RunFolder.open(args, ranks) as folder:
-        job = prepare_job(args, deepspeed, folder, ranks, stops)
         stop = None
-        if job:
+        while job := prepare_job(args, deepspeed, folder, ranks, stops):
             summary.open_run(job)
-            trainer = trainer_class(job)
-            stop = trainer.train()
-            summary.close_run(folder, trainer.state, trainer.finished, stop, verbs)
+            with closing(trainer_class(job)) as trainer:
+                stop = trainer.train()
+            if stop or trainer.finished or trainer.state.step == args.train.stop_at_step:
+                summary.close_run(job, trainer.state, trainer.finished, stop, verbs)
+                break
+            # It paused to release frozen weights, which takes a new optimizer: resume.
+            del job, trainer
+            gc.collect()
+            folder.take_up_latest()
         if args.train.sample_prompt and folder.store.best and ranks.is_first and not stop:
             print_sample(folder.store.best.path, args.train.sample_prompt, args.seed)
         ranks.gather(None)  # A launcher ends every rank as soon as one exits with an error code.

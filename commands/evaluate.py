@@ -2,55 +2,28 @@
 
 import json
 import math
-from dataclasses import replace
 
-import torch
-
+from commands.measuring import set_up
 from config.arguments import EvaluateArguments, RunArguments
-from config.defaults import default_seq_len
 from config.errors import UserError
-from config.logs import log
-from data.splits import find_corpora, hold_out, load_examples
-from data.summary import losses_to_length
-from trainer.evaluation import mean_loss
-from trainer.hardware import DTYPES, choose_micro_batch_size, choose_precision
-from trainer.loading import find_checkpoint, load_model, open_source, open_tokenizer
-from trainer.ranks import alone
+from trainer.evaluation import measure
+from trainer.loading import open_source, require_head
+from trainer.objectives import Objective, Reward
 
 
 def run(args: RunArguments, own: EvaluateArguments) -> None:
-    train, named = find_corpora(args.data)
-    if named and not train:  # With no training data, the limit can only mean the eval data.
-        named = replace(named, max_records=args.data.max_examples)
-    if not (corpus := named or train):
-        raise UserError("--data.eval is missing: name the data to measure the loss on")
-    source, chats = open_source(args.model), corpus.has_chats()
-    tokenizer = open_tokenizer(args.data, source, train, chats)
-    if not args.data.seq_len:
-        checkpoint = find_checkpoint(source.name)
-        trained_at = checkpoint.run.settings["data.seq_len"] if checkpoint else None
-        args.data.seq_len = trained_at or default_seq_len(chats, source.config.context)
-
-    examples = load_examples(corpus, tokenizer, args.data)
-    if not named:
-        examples = hold_out(examples, args.data.eval_fraction).eval
-    if "train.eval_examples" in args.given:
-        examples = examples.spread(args.train.eval_examples)
-    if not len(examples):
-        raise UserError("--data.eval is missing, and --data.eval_fraction 0 holds nothing out")
-    for note in losses_to_length(examples, "eval data"):
-        log.warning("%s", note)
-
-    ranks = alone()
-    args.train.precision = choose_precision(args.train.precision, ranks.device)
-    model = load_model(source, tokenizer, ranks.device, torch.float32)
-    model.autocast_dtype = None if args.train.precision == "fp32" else DTYPES[args.train.precision]
-    size = args.train.micro_batch_size or choose_micro_batch_size(
-        args, model.config, examples, ranks
-    )
-    loss, tokens = mean_loss(model, examples, size, ranks), int(examples.scored.sum())
-    perplexity = math.exp(min(loss, 700))
-    if own.json:
-        print(json.dumps({"loss": loss, "perplexity": perplexity, "tokens": tokens}))
+    if args.task == "dpo":
+        raise UserError("--task dpo is evaluated in its run only, where the reference is known")
+    source = open_source(args.model)
+    if args.task == "reward":
+        require_head(source, reward=True)
+    bench = set_up(args, source, pairs=source.config.reward)
+    objective = (Reward if source.config.reward else Objective)(bench.ranks.device)
+    found = measure(objective, *bench)
+    if source.config.reward:
+        found["pairs"] = len(bench.examples)
     else:
-        print(f"loss {loss:.5f}, perplexity {perplexity:.3f}, over {tokens:,} scored tokens")
+        found["perplexity"] = math.exp(min(found["loss"], 700))
+        found["tokens"] = int(bench.examples.scored.sum())
+    plain = ", ".join(f"{name} {round(value, 5):,}" for name, value in found.items())
+    print(json.dumps(found) if own.json else plain)

@@ -8,7 +8,14 @@ from config.logs import log
 from data.encoding import Encoder
 from model.sampling import generate
 from trainer.hardware import DTYPES, choose_precision
-from trainer.loading import load_model, open_source, open_tokenizer, stop_ids, vocabulary_size
+from trainer.loading import (
+    load_model,
+    open_source,
+    open_tokenizer,
+    require_head,
+    stop_ids,
+    vocabulary_size,
+)
 from trainer.ranks import alone
 
 
@@ -26,6 +33,7 @@ def answer(args: RunArguments, own: GenerateArguments) -> str:
     if own.prompt is None:
         raise UserError("--prompt is missing")
     source = open_source(args.model)
+    require_head(source, reward=False)
     tokenizer = open_tokenizer(args.data, source, None, chats=False)
     chat = bool(tokenizer.chat_template) and not own.raw
     if own.system and not chat:
@@ -34,6 +42,7 @@ def answer(args: RunArguments, own: GenerateArguments) -> str:
     turns = {"system": own.system, "user": own.prompt}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     prompt = encoder.chat_prompt(messages) if chat else encoder.text_prompt(own.prompt)
+    source.config.check_length(len(prompt) + own.max_new_tokens, "--max_new_tokens")
 
     device = alone().device
     model = load_model(

@@ -23,13 +23,15 @@ SHOWN_CHARACTERS = 600
 
 
 def run(args: RunArguments, own: InspectArguments) -> None:
-    corpus, eval_corpus = find_corpora(args.data)
+    corpus, eval_corpus = find_corpora(
+        args.data, args.task != "lm" if "task" in args.given else None
+    )
     if not corpus:
         raise UserError("--data.train is missing: name the data to inspect")
     source = open_source(args.model) if args.model.source else None
     chats = corpus.has_chats() or bool(eval_corpus and eval_corpus.has_chats())
     tokenizer = open_tokenizer(args.data, source, corpus, chats)
-    context = source.config.context if source else None
+    context = source.config.usable_context if source else None
     args.data.seq_len = args.data.seq_len or default_seq_len(chats, context)
     examples, backend = load_examples(corpus, tokenizer, args.data), tokenizer.backend_tokenizer
 
@@ -45,7 +47,10 @@ def run(args: RunArguments, own: InspectArguments) -> None:
         console.print(
             f"--- {place}: {shown.lengths[index]} tokens, trained ones in ⟦ ⟧", style="bold"
         )
-        console.print(_coloured(shown[index], backend), end="\n\n")
+        for name, side in _sides(shown[index]).items():
+            console.print(
+                Text(name and f"{name}:\n", "bold") + _coloured(side, backend), end="\n\n"
+            )
     if eval_corpus:
         splits = Splits(examples, load_examples(eval_corpus, tokenizer, args.data))
     else:
@@ -59,7 +64,24 @@ def _decode(backend: Tokenizer, example: Example, start: int, end: int) -> str:
     return backend.decode(example.ids[start:end].tolist(), skip_special_tokens=False)
 
 
+def _sides(example: Example) -> dict[str, Example]:
+    """A pair's two documents by name; any other example under no name."""
+    if not (cut := example.rejected_at):
+        return {"": example}
+    first = [edge for edge in example.spans if edge <= cut]
+    second = [edge - cut for edge in example.spans[len(first) :]]
+    return {
+        name: example._replace(ids=ids, length=len(ids), spans=spans, rejected_at=0)
+        for name, ids, spans in (
+            ("chosen", example.ids[:cut], first),
+            ("rejected", example.ids[cut:], second),
+        )
+    }
+
+
 def _as_json(example: Example, backend: Tokenizer) -> dict[str, object]:
+    if example.rejected_at:
+        return {name: _as_json(side, backend) for name, side in _sides(example).items()}
     spans = zip(example.spans[::2], example.spans[1::2], strict=True)
     return {
         "input_ids": example.ids[: example.length].tolist(),

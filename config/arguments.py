@@ -37,7 +37,16 @@ class ModelArguments:
         None, "Use the embedding matrix as a new model's head too. Default: false."
     )
     rope_theta: float | None = option(
-        None, "Base of a new model's rotary frequencies. Default: 10000.", above=1
+        None,
+        "Base of the rotary frequencies; a larger one suits a longer context. "
+        "Default: the source's, or 10000.",
+        above=1,
+    )
+    rope_factor: float | None = option(
+        None, "Stretch the context this many times, by linear rope scaling.", least=1
+    )
+    base: str | None = option(
+        None, "Where the base model is now, if the source is an adapter and its base has moved."
     )
     activation_checkpointing: bool = option(
         False, "Recompute each block in the backward pass: less memory, about a third more time."
@@ -148,11 +157,14 @@ class TrainArguments:
 class OptimArguments:
     """The optimizer and its schedule"""
 
-    name: Literal["adamw"] = option("adamw", "The optimizer.")
+    name: Literal["adamw", "muon"] = option(
+        "adamw", "muon is Muon for the blocks' matrices, and AdamW for the rest."
+    )
     lr: float | None = option(
         None,
         "Peak learning rate. Default: 0.02 / sqrt(dim) for a new model; 0.08 / dim, "
-        "at most 2e-4, for a pretrained one.",
+        "at most 2e-4, for a pretrained one; ten times that, at most 5e-4, with LoRA; "
+        "and a twentieth for DPO.",
         least=0,
     )
     schedule: Literal["noam", "cosine", "linear", "wsd", "constant", "deepspeed"] = option(
@@ -173,9 +185,50 @@ class OptimArguments:
     )
     eps: float = option(1e-8, "AdamW's epsilon.", above=0)
     grad_clip: float = option(1.0, "Limit on the gradient's norm; 0 is off.", least=0)
+    muon_lr: float | None = option(None, "Muon's peak rate. Default: lr.", least=0)
+    muon_momentum: float = option(0.95, "Muon's Nesterov momentum.", least=0, below=1)
+    muon_weight_decay: float | None = option(None, "Muon's decay. Default: weight_decay.", least=0)
+    muon_steps: int = option(5, "Newton-Schulz steps in each Muon update.", least=1, most=100)
     deepspeed_scheduler: dict[str, Any] | None = option(
         None, "The scheduler block that the deepspeed schedule follows; taken from the file."
     )
+
+
+@dataclass
+class LoraArguments:
+    """LoRA"""
+
+    rank: int = option(0, "Rank of the adapters; 0 trains the model itself.", least=0)
+    alpha: float | None = option(
+        None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0
+    )
+    targets: list[str] | None = option(
+        None, "Which linear layers of each block to adapt, such as q_proj v_proj. Default: all."
+    )
+    train_embeddings: bool = option(
+        False, "Train the embeddings and the head in full too. Added tokens imply it."
+    )
+
+
+@dataclass
+class FreezeArguments:
+    """Weights that stay as they are"""
+
+    layers: list[int] | None = option(None, "Blocks to freeze, counted from 0, as '[0,1]'.")
+    all_but_last: int | None = option(
+        None, "Train only the last N blocks and the final norm (and a reward head).", least=0
+    )
+    embeddings: bool = option(False, "Freeze the embeddings, and so a tied head.")
+    norms: bool = option(False, "Freeze every norm.")
+    head: bool = option(False, "Freeze the head, and so embeddings that are tied to it.")
+    until_step: int | None = option(None, "Release the frozen weights after this step.", least=1)
+
+
+@dataclass
+class DpoArguments:
+    """DPO"""
+
+    beta: float = option(0.1, "How closely the model is held to its source.", above=0)
 
 
 @dataclass
@@ -186,7 +239,9 @@ class RunArguments:
         None, "The run folder. Default: checkpoints/NAME, after the training data."
     )
     seed: int = option(0, "Decides new weights and the order of examples.", least=0, below=2**32)
-    task: Literal["lm"] = option("lm", "The objective: next-token prediction.")
+    task: Literal["lm", "reward", "dpo"] = option(
+        "lm", "Next-token prediction; or, on preference pairs, a reward model or DPO."
+    )
     resume_from: str | None = option(
         None, "A checkpoint of another run folder, to continue from in a new output_dir."
     )
@@ -200,6 +255,9 @@ class RunArguments:
     data: DataArguments = field(default_factory=DataArguments)
     train: TrainArguments = field(default_factory=TrainArguments)
     optim: OptimArguments = field(default_factory=OptimArguments)
+    lora: LoraArguments = field(default_factory=LoraArguments)
+    freeze: FreezeArguments = field(default_factory=FreezeArguments)
+    dpo: DpoArguments = field(default_factory=DpoArguments)
     # The keys that the user set, so that a default can give way and a choice cannot.
     given: set[str] = field(default_factory=set, compare=False)
 
@@ -217,7 +275,7 @@ class RunArguments:
 class InspectArguments:
     """The output"""
 
-    also_reads = ("model.source", "data.")
+    also_reads = ("task", "model.source", "data.")
     json: bool = option(False, "Print a line of JSON for every example.")
     show: int = option(3, "How many examples to show, without --json.", least=0)
 
@@ -242,10 +300,29 @@ class GenerateArguments:
     temperature: float = option(0.8, "0 is greedy; higher is more varied.", least=0)
 
 
+@dataclass
+class ScoreArguments:
+    """The output is a line of JSON for each record of --data.eval"""
+
+    also_reads = ("model.source", "model.base", "data.", "train.precision", "train.micro")
+
+
+@dataclass
+class ExportArguments:
+    """What to write"""
+
+    also_reads = ("model.source", "model.base")
+    format: Literal["hf"] = option("hf", "A transformers model, with any adapter merged in.")
+    to: str | None = option(None, "A new folder to write.")
+    dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "Type of the written weights.")
+
+
 VERB_ARGUMENTS: dict[str, Any] = {
     "inspect": InspectArguments,
     "evaluate": EvaluateArguments,
     "generate": GenerateArguments,
+    "score": ScoreArguments,
+    "export": ExportArguments,
 }
 
 

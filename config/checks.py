@@ -47,6 +47,7 @@ def check_shape(model: ModelArguments) -> None:
 
 def check_training(args: RunArguments) -> None:
     train, optim = args.train, args.optim
+    _check_methods(args)
     if optim.schedule == "noam" and optim.warmup_steps == 0:
         raise UserError(
             "--optim.warmup_steps is 0, but the noam schedule needs 1 or more; "
@@ -72,3 +73,27 @@ def check_training(args: RunArguments) -> None:
     evaluated = args.data.eval or args.data.eval_split or args.data.eval_fraction
     if train.early_stopping and not evaluated:
         raise UserError("--train.early_stopping needs --data.eval, or --data.eval_fraction above 0")
+
+
+def _check_methods(args: RunArguments) -> None:
+    lora, freeze, settings, defaults = (
+        args.lora,
+        args.freeze,
+        args.settings(),
+        RunArguments().settings(),
+    )
+    needs = {
+        "lora.": (lora.rank, "--lora.rank"),
+        "optim.muon_": (args.optim.name == "muon", "--optim.name muon"),
+        "dpo.": (args.task == "dpo", "--task dpo"),
+    }
+    for prefix, (on, switch) in needs.items():
+        for key in (key for key in settings if key.startswith(prefix) and not on):
+            if settings[key] != defaults[key]:
+                raise UserError(f"--{key} has no effect without {switch}")
+    if not args.model.source and (lora.rank or args.task == "dpo"):
+        raise UserError(f"{'--lora.rank' if lora.rank else '--task dpo'} needs a --model.source")
+    if args.task == "reward" and args.train.sample_prompt:
+        raise UserError("--train.sample_prompt cannot be answered by a reward model")
+    if freeze.until_step and args.train.save != "all":
+        raise UserError("--freeze.until_step resumes from a checkpoint, so needs --train.save all")

@@ -44,7 +44,9 @@ class DeepSpeedFile:
             bundled = ", ".join(sorted(file.stem for file in BUNDLED.glob("*.json")))
             raise UserError(f"--deepspeed_config {name} is no file, nor one of {bundled}")
         try:
-            self.tree: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
+            self.tree: dict[str, Any] = json.loads(
+                path.read_text(encoding="utf-8-sig"), object_hook=_without_comments
+            )
         except (OSError, ValueError) as error:
             raise UserError(f"--deepspeed_config {name} is not valid JSON: {error}") from error
         check_keys(name, self.tree)
@@ -138,3 +140,7 @@ class DeepSpeedFile:
                 f"does not divide the batch of {train.batch_size}; set --train.batch_size"
             )
         train.batch_size, train.micro_batch_size = micro * passes * ranks, micro
+
+
+def _without_comments(block: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in block.items() if not key.startswith("_")}

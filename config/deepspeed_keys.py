@@ -88,12 +88,12 @@ RULES: dict[str, Rule] = {
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves by dotted key, less comments, whose keys start with an underscore."""
+    """The leaves by dotted key."""
     leaves: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict):
             leaves |= flatten(value, f"{prefix}{key}.")
-        elif not key.startswith("_"):
+        else:
             leaves[prefix + key] = value
     return leaves
 

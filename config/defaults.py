@@ -11,7 +11,7 @@ from config.errors import UserError
 
 TEXT_WINDOW = 1024
 NEW_CHAT_CONTEXT = 8192
-PATH_KEYS = ("model.source", "data.tokenizer", "data.chat_template", "resume_from")
+PATH_KEYS = ("model.source", "model.base", "data.tokenizer", "data.chat_template")
 
 
 def under_launcher() -> bool:
@@ -44,11 +44,14 @@ def fill_from_command(args: RunArguments) -> None:
     if args.model.source is None:
         fill_shape(args.model)
         args.data.tokenizer = args.data.tokenizer or "bytes"
+    if args.lora.rank:
+        args.lora.alpha = args.lora.alpha or 2.0 * args.lora.rank
     if args.deepspeed or under_launcher():
         args.deepspeed_config = args.deepspeed_config or "zero2"
     name = re.sub(r"[^\w-]+", "", Path(args.data.train[0]).name.partition(".")[0]) or "run"
     args.output_dir = os.path.abspath(os.path.expanduser(args.output_dir or f"checkpoints/{name}"))
 
+    args.resume_from = args.resume_from and os.path.abspath(os.path.expanduser(args.resume_from))
     settings = args.settings()
     for key in PATH_KEYS:
         if settings[key] not in (None, "bytes", "builtin"):
@@ -71,6 +74,10 @@ def fill_from_data(args: RunArguments, examples: int, dim: int) -> int:
     steps = train.max_steps or max(1, math.ceil(round(train.epochs * per_epoch, 6)))
     if optim.lr is None:
         rate = min(0.08 / dim, 2e-4) if args.model.source else 0.02 / math.sqrt(dim)
+        if args.lora.rank:
+            rate = min(10 * rate, 5e-4)
+        if args.task == "dpo":
+            rate /= 20
         optim.lr = float(f"{rate:.2g}")
     if optim.warmup_steps is None:
         optim.warmup_steps = min(max(steps // 10, 1), 2000)

@@ -45,6 +45,7 @@ def reported() -> Iterator[None]:
         sys.exit(130)
     except BrokenPipeError:  # Piped into `head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (MemoryError, RuntimeError) as error:
         # torch's CPU allocator raises a plain RuntimeError.
         no_memory = "out of memory" in str(error) or "can't allocate memory" in str(error)

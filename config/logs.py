@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -13,7 +14,8 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
         if record.levelno < logging.ERROR:  # An error is printed on the way out.
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            with suppress(OSError):  # Ctrl-C ends a `tee` too, and the run has yet to save.
+                tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
 def start_logging() -> None:

@@ -15,7 +15,7 @@ from config.checks import check_limits
 from config.errors import UserError, first_line
 
 RECIPES = Path(__file__).parent / "recipes"
-LISTS = list[str] | None
+LISTS, NUMBERS = list[str] | None, list[int] | None
 TEXTS = (str, str | None)
 
 
@@ -32,6 +32,8 @@ def parse_arguments(
     Every command takes every option, so that a run's config.yaml serves each verb.
     Its help lists only the keys that start with one of `shown`.
     """
+    if any(re.search("[\ud800-\udfff]", word) for word in argv):
+        raise UserError("the command line is not UTF-8")
     args = RunArguments()
     own = {key: (group, spec) for key, group, spec in options(verb)} if verb else {}
     known = own | {key: (group, spec) for key, group, spec in options(args)}
@@ -94,6 +96,8 @@ def _flag_shape(hint: Any) -> dict[str, Any]:
         return {"nargs": "?", "const": "true", "metavar": "BOOL"}
     if hint == LISTS:
         return {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    if hint == NUMBERS:
+        return {"nargs": "+", "action": "extend", "metavar": "INDEX"}
     return {"metavar": _expected(hint) if get_origin(hint) is Literal else "VALUE"}
 
 
@@ -131,9 +135,14 @@ def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:
             return None if unset else str(value)
     elif hint == LISTS and value is not None:
         names = [str(name) for name in value] if isinstance(value, list) else [str(value)]
-        if len(names) == 1 and re.fullmatch(r"\[.*,.*\]|\[\s*[\"'].*\]|\[.*\..*\]", names[0]):
+        if len(names) == 1 and re.fullmatch(r"\[[^][]*\]", names[0]):
             names = [name.strip(" \"'") for name in names[0][1:-1].split(",")]
         return None if names in ([], ["null"]) else names
+    elif hint == NUMBERS and value not in (None, ["null"]):
+        listed = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        value = re.findall(r"[^\s,\[\]]+", listed)
+    elif hint == NUMBERS:
+        return None
     parser = Parser()
     parser.add_argument("--value", type=hint)
     try:
@@ -147,6 +156,8 @@ def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:
 def _expected(hint: Any) -> str:
     if get_origin(hint) is Literal:
         return "{" + ",".join(get_args(hint)) + "}"
+    if hint == NUMBERS:
+        return "a list of whole numbers, such as '[0,1]'"
     if get_origin(hint) is tuple:
         return "two numbers in brackets, such as '[0.9, 0.95]'"
     kinds = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}

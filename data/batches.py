@@ -27,10 +27,12 @@ class Batch:
 
 def collate(examples: Sequence[Example], device: torch.device) -> Batch:
     examples = examples or [FILLER]
-    lengths = tuple(example.length for example in examples)
+    parts = ((e.rejected_at, e.length - e.rejected_at) for e in examples)
+    lengths = tuple(length for both in parts for length in both if length)
     boundaries = np.cumsum([0, *lengths])
     scored, targets = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-    for offset, example in zip(boundaries, examples, strict=False):
+    offsets = np.cumsum([0, *(example.length for example in examples)])
+    for offset, example in zip(offsets, examples, strict=False):
         for start, end in zip(example.spans[::2], example.spans[1::2], strict=True):
             scored.append(np.arange(start, end) + offset - 1)  # The one place where labels shift.
             targets.append(example.ids[start:end].astype(np.int64))

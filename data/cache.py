@@ -36,6 +36,7 @@ SCHEMA = pa.schema(
         "running_text": pa.bool_(),
         "file": pa.int32(),
         "place": pa.string(),
+        "rejected_at": pa.int32(),
         "scored": pa.int32(),
         "checksum": pa.uint64(),
     }

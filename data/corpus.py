@@ -1,5 +1,6 @@
 """A list of files as one stream of items that are small enough to tokenize."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ import xxhash
 
 from config.errors import UserError
 from data.messages import Conversation
+from data.pairs import Pair
 from data.readers import is_running_text, read_blocks, read_records
-from data.schemas import Fields, read_record
+from data.schemas import Fields, is_pair, read_record
 
 PIECE_CHARS = 2**13
 # No tokenizer in use joins a word to the white space after it. Before a space is safest.
@@ -29,7 +31,7 @@ class Piece:
 
 @dataclass
 class Item:
-    content: Piece | Conversation
+    content: Piece | Conversation | Pair
     file: int
     where: str
     digest: int | None  # Of the record's content. A text file has no records, so none.
@@ -41,11 +43,12 @@ class Corpus:
     files: list[Path]
     fields: Fields
     max_records: int | None = None
+    pairs: bool = False
 
     def items(self) -> Iterator[Item]:
         for index, file in enumerate(self.files):
             empty = True
-            for item in _read(file, index, self.fields):
+            for item in _read(file, index, self):
                 empty = False
                 yield item
             if empty and len(self.files) == 1:
@@ -55,11 +58,15 @@ class Corpus:
 
     def has_chats(self) -> bool:
         """Going by each file's first record."""
-        firsts = (item for file in self.files for item in islice(_read(file, 0, self.fields), 1))
-        return any(isinstance(item.content, Conversation) for item in firsts)
+        firsts = (item for file in self.files for item in islice(_read(file, 0, self), 1))
+        return any(not isinstance(item.content, Piece) for item in firsts)
+
+    def starts_with_pair(self) -> bool:
+        first = [] if is_running_text(self.files[0]) else islice(read_records(self.files[0]), 1)
+        return self.fields == Fields() and any(map(is_pair, first))
 
     def content_hash(self) -> str:
-        digest = xxhash.xxh3_128(repr((self.fields, self.max_records)).encode())
+        digest = xxhash.xxh3_128(repr((self.fields, self.max_records, self.pairs)).encode())
         for source in self.files:
             digest.update("".join(source.suffixes[-2:]).encode())
             for path in sorted(source.glob("data-*.arrow")) if source.is_dir() else [source]:
@@ -70,13 +77,15 @@ class Corpus:
         return digest.hexdigest()
 
 
-def _read(file: Path, index: int, fields: Fields) -> Iterator[Item]:
+def _read(file: Path, index: int, corpus: Corpus) -> Iterator[Item]:
+    if is_running_text(file) and corpus.pairs:
+        raise UserError(f"{file} is running text, but the --task needs preference pairs")
     if is_running_text(file):
         for piece in _pieces(read_blocks(file)):
             yield Item(piece, index, str(file), None, len(piece.text))
         return
     for record in read_records(file):
-        if (content := read_record(record, fields)) is None:
+        if (content := read_record(record, corpus.fields, corpus.pairs)) is None:
             continue
         spelled = content if isinstance(content, str) else _spell(content)
         try:
@@ -84,7 +93,7 @@ def _read(file: Path, index: int, fields: Fields) -> Iterator[Item]:
         except UnicodeEncodeError as error:
             half = ascii(spelled[error.start])
             raise UserError(f"{record.where} has {half}, which is half a character") from error
-        if isinstance(content, Conversation):
+        if not isinstance(content, str):
             yield Item(content, index, record.where, digest, len(spelled))
         else:
             yield from (
@@ -92,9 +101,14 @@ def _read(file: Path, index: int, fields: Fields) -> Iterator[Item]:
             )
 
 
-def _spell(conversation: Conversation) -> str:
-    parts = [str(value) for message in conversation.messages for value in message.values()]
-    return "\0".join([*parts, str(conversation.tools), str(conversation.trained)])
+def _spell(content: Conversation | Pair | list[str]) -> str:
+    if isinstance(content, Pair):
+        return _spell(content.chosen) + _spell(content.rejected)
+    if isinstance(content, list):
+        return "\0".join(content)
+    return json.dumps(
+        [content.messages, content.tools, content.trained], ensure_ascii=False, default=str
+    )
 
 
 def _pieces(blocks: Iterable[str]) -> Iterator[Piece]:

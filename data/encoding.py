@@ -14,7 +14,8 @@ from config.errors import UserError
 from data.chats import ChatWriter
 from data.codec import Codec, Ids
 from data.corpus import Item, Piece
-from data.messages import Message
+from data.messages import Conversation, Message
+from data.pairs import Pair
 
 
 class Example(NamedTuple):
@@ -26,6 +27,7 @@ class Example(NamedTuple):
     running_text: bool
     file: int
     place: str  # Within the file, as "line 7".
+    rejected_at: int = 0  # A pair is two documents: the chosen one, and from here the other.
 
 
 class Encoded(NamedTuple):
@@ -48,6 +50,8 @@ class Encoder:
         if isinstance(item.content, Piece):
             return self._encode_piece(item.content)
         try:
+            if isinstance(item.content, Pair):
+                return Encoded([self._encode_side(side) for side in item.content])
             written = self.chats.write(item.content)
         except UserError as error:
             raise UserError(f"{item.where}: {error}") from error
@@ -59,6 +63,18 @@ class Encoder:
 
     def chat_prompt(self, messages: list[Message]) -> list[int]:
         return self.codec.encode([self.chats.prompt(messages)], [""])[0].tolist()
+
+    def _encode_side(self, side: Conversation | list[str]) -> list[Ids]:
+        if isinstance(side, list):
+            prompt, reply = side
+            (ending,), _ = self._encode_piece(Piece(reply, prompt[-1:] or " ", last=True))
+            return [np.array(self.text_prompt(prompt), np.int32), *ending, ending[0][:0]]
+        texts, *others = self.chats.write(side)
+        if others:
+            raise UserError("the chat template cannot write this side of a pair as one sequence")
+        # As in TRL, the white space after the last end-of-turn token counts as part of the reply.
+        texts[-2:] = [texts[-2] + texts[-1], ""]
+        return self.codec.encode(texts, ["", *texts[:-1]])
 
     def _encode_piece(self, piece: Piece) -> Encoded:
         codec, active = self.codec, self.special_tokens_in_text
@@ -77,7 +93,11 @@ def fit_to_length(
     for item, (sequences, spells_special) in encoded:
         counts["spelled_special"] += spells_special
         place = "" if item.digest is None else item.where.rpartition(", ")[2]
-        if isinstance(item.content, Piece):
+        rejected_at = 0
+        if isinstance(item.content, Pair):
+            rejected_at = sum(map(len, sequences[0]))
+            parts, ends = _join_sides(sequences, seq_len, counts), True
+        elif isinstance(item.content, Piece):
             parts, carried = _windows(
                 np.concatenate([carried, sequences[0][0]]), seq_len, item.content
             )
@@ -89,8 +109,10 @@ def fit_to_length(
         for ids, spans in parts:
             running = item.digest is None
             digest = xxhash.xxh3_64_intdigest(ids.tobytes()) if item.digest is None else item.digest
-            length = min(len(ids), seq_len)
-            yield Example(ids, length, spans, digest, opens or running, running, item.file, place)
+            length = len(ids) if rejected_at else min(len(ids), seq_len)
+            yield Example(
+                ids, length, spans, digest, opens or running, running, item.file, place, rejected_at
+            )
             opens = False
             counts["records"] += running
             if counts["records"] == limit:
@@ -123,3 +145,17 @@ def _cut(segments: list[Ids], seq_len: int, counts: Counter[str]) -> tuple[Ids, 
     cut = ends[-1] > seq_len
     counts["cut"] += cut
     return np.concatenate(segments)[: spans[-1] if cut else seq_len], spans
+
+
+def _join_sides(
+    sides: list[list[Ids]], seq_len: int, counts: Counter[str]
+) -> list[tuple[Ids, list[int]]]:
+    """A pair is dropped, never cut: the preference may rest on the end that would be lost."""
+    longest = max(sum(map(len, segments)) for segments in sides)
+    counts["longest"] = max(counts["longest"], longest)
+    if longest > seq_len:
+        counts["dropped"] += 1
+        return []
+    # Each side ends with an empty segment; without the first, prompts and replies alternate.
+    segments = [*sides[0][:-1], *sides[1][:-1]]
+    return [(np.concatenate(segments), list(accumulate(map(len, segments))))]

@@ -43,6 +43,11 @@ class Examples:
     def scored(self) -> Indices:
         return self.column("scored").astype(np.int64)
 
+    @cached_property
+    def checksums(self) -> NDArray[np.uint64]:
+        """Of each example's tokens and targets."""
+        return self.column("checksum")
+
     def select(self, which: NDArray[Any]) -> "Examples":
         return replace(self, rows=self.rows[which])
 
@@ -53,7 +58,7 @@ class Examples:
 
     def fingerprint(self) -> str:
         """Equal for equal tokens and targets in equal order, wherever the files lie."""
-        return xxhash.xxh3_128_hexdigest(self.column("checksum").tobytes())
+        return xxhash.xxh3_128_hexdigest(self.checksums.tobytes())
 
     def places(self, indices: Iterable[int]) -> list[str]:
         examples = ((index, self[index]) for index in indices)

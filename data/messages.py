@@ -1,6 +1,7 @@
 """Chat messages in the spellings that users have, as the one form that templates read."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,12 @@ class Conversation:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+    return _is_null(value) or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def _is_null(value: Any) -> bool:
+    """pandas writes an empty cell as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def as_text(value: Any, name: str) -> str:
@@ -35,7 +41,7 @@ def as_text(value: Any, name: str) -> str:
         raise UserError(f"{name} must be text, not a {type(value).__name__}")
     if isinstance(value, Spelled):
         return value.spelling
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+    return "" if _is_null(value) else json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def structured(value: Any, name: str) -> Any:
@@ -87,7 +93,7 @@ def _read_turn(turn: Any, name: str) -> Message:
     turn = structured(turn, name) if isinstance(turn, str) else turn
     if not isinstance(turn, dict):
         raise UserError(f"{name} must be an object with role and content, or from and value")
-    turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
+    turn = {key.strip().lower(): value for key, value in turn.items() if not _is_null(value)}
     spelled = turn.get("role", turn.get("from"))
     role = ROLES.get(str(spelled).strip().lower())
     if role is None:

@@ -150,6 +150,8 @@ def _table_records(path: Path) -> Iterator[Record]:
         line, found = header_line, False
         try:
             header = next(rows)
+            while header and not header[-1].strip():
+                header.pop()
             line = header_line + rows.line_num
             for row in rows:
                 where = f"{path}, line {line}"

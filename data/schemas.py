@@ -1,4 +1,4 @@
-"""What a record is, from its columns: text, or a conversation."""
+"""What a record is, from its columns: text, a conversation, or a preference pair."""
 
 import re
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from data.messages import (
     read_turns,
     structured,
 )
+from data.pairs import Pair, chat_pair, text_pair
 from data.readers import Record
 
 MESSAGES = ("messages", "conversations", "conversation")
@@ -23,6 +24,7 @@ PROMPTS = ("prompt", "question", "instruction", "query")
 RESPONSES = ("completion", "response", "answer", "output")
 CONTEXTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt")
+SIDES = {"chosen": "rejected", "preferred_output": "non_preferred_output"}
 OPTIONS = (
     "--data.text_field, --data.messages_field, or --data.prompt_field with --data.response_field"
 )
@@ -38,13 +40,22 @@ class Fields:
     response: str | None = None
 
 
-def read_record(record: Record, named: Fields) -> str | Conversation | None:
+def read_record(record: Record, named: Fields, pairs: bool) -> str | Conversation | Pair | None:
     """None for a row with nothing in it."""
     if all(is_blank(value) for _, value in record.columns):
         return None
     try:
-        fields = recognise(tuple(name for name, _ in record.columns), named)
         row = {_plain(name): value for name, value in record.columns}
+        if pairs:
+            return _pair(row, named)
+        if named == Fields() and is_pair(record):
+            raise UserError(
+                f"this is a preference pair; add --task dpo or --task reward, or choose {OPTIONS}"
+            )
+        fields = recognise(tuple(name for name, _ in record.columns), named)
+        if named.prompt and named.response and fields.prompt != "instruction":
+            # Just the two that were named; only Alpaca's instruction is incomplete by itself.
+            row = {name: row[name] for name in row if name in (fields.prompt, fields.response)}
         if fields.text:
             text = as_text(row[fields.text], fields.text)
             return None if is_blank(text) else text
@@ -52,6 +63,10 @@ def read_record(record: Record, named: Fields) -> str | Conversation | None:
         return _conversation(row, turns or _exchange(row, fields))
     except UserError as error:
         raise UserError(f"{record.where}: {error}") from error
+
+
+def is_pair(record: Record) -> bool:
+    return any(_plain(name) in SIDES for name, _ in record.columns)
 
 
 @lru_cache(maxsize=1024)
@@ -95,19 +110,56 @@ def _exchange(row: dict[str, Any], fields: Fields) -> list[Message]:
     """A prompt and its response, with Alpaca's input, Dolly's context and any earlier turns."""
     if not (fields.prompt and fields.response):
         return []
-    prompt, response = row[fields.prompt], row[fields.response]
+    response = row[fields.response]
     if is_blank(response):
         raise UserError(f"{fields.response} is empty; fill it in, or remove the record")
-    if not isinstance(prompt, list):
-        extras = [name for name in CONTEXTS if name not in (fields.prompt, fields.response)]
-        parts = [as_text(row.get(name), name) for name in (fields.prompt, *extras)]
-        if all(map(is_blank, parts)):
-            raise UserError(f"{fields.prompt} is empty; fill it in, or remove the record")
-        prompt = [{"role": "user", "content": "\n\n".join(p for p in parts if not is_blank(p))}]
     if not isinstance(response, list):
         response = [{"role": "assistant", "content": as_text(response, fields.response)}]
-    context = [turn | {"weight": 0} for turn in read_turns(prompt, fields.prompt)]
-    return [*_history(row.get("history")), *context, *read_turns(response, fields.response)]
+    return [
+        *_history(row.get("history")),
+        *_prompt(row, fields.prompt, fields.response),
+        *read_turns(response, fields.response),
+    ]
+
+
+def _prompt(row: dict[str, Any], column: str, response: str) -> list[Message]:
+    prompt = row[column]
+    if not isinstance(prompt, list):
+        extras = [name for name in CONTEXTS if name not in (column, response)]
+        parts = [as_text(row.get(name), name) for name in (column, *extras)]
+        if all(map(is_blank, parts)):
+            raise UserError(f"{column} is empty; fill it in, or remove the record")
+        prompt = [{"role": "user", "content": "\n\n".join(p for p in parts if not is_blank(p))}]
+    return [turn | {"weight": 0} for turn in read_turns(prompt, column)]
+
+
+def _pair(row: dict[str, Any], named: Fields) -> Pair:
+    sides = next(((a, b) for a, b in SIDES.items() if a in row and b in row), None)
+    if not sides:
+        raise UserError(f"a preference pair needs chosen and rejected; the columns are {list(row)}")
+    for side in filter(lambda side: is_blank(row[side]), sides):
+        raise UserError(f"{side} is empty; fill it in, or remove the record")
+    if isinstance(row.get("input"), dict):  # OpenAI's form.
+        row = row | {"input": None} | row["input"]
+    chosen = named.prompt or named.messages
+    usual = (name for name in (*PROMPTS, *MESSAGES, "input") if not is_blank(row.get(name)))
+    column = _plain(chosen) if chosen else next(usual, None)
+    if column and column not in row:
+        raise UserError(f"there is no column {chosen!r}; the columns are {list(row)}")
+    if not column and not any(isinstance(row[side], list | dict) for side in sides):
+        return text_pair(*(as_text(row[side], side) for side in sides))
+
+    def turns(side: str) -> list[Message]:
+        value = row[side]
+        if not isinstance(value, list | dict):
+            value = {"role": "assistant", "content": as_text(value, side)}
+        own = read_turns(value if isinstance(value, list) else [value], side)
+        if not column or own[0]["role"] != "assistant":  # The side holds its prompt itself.
+            return own
+        whole = row | {column: structured(row[column], column)} if column in MESSAGES else row
+        return [*_history(row.get("history")), *_prompt(whole, column, side), *own]
+
+    return chat_pair(*(_conversation(row, turns(side)) for side in sides))
 
 
 def _history(value: Any) -> list[Message]:

@@ -10,11 +10,12 @@ from pydoc_data.topics import topics
 import datasets
 
 from config.errors import UserError, first_line
+from config.logs import log
 from data.readers import FORMATS, format_of, is_arrow_folder, is_running_text
 
 PYTHON_REFERENCE = "python-reference"
-TRAIN_SPLITS = ("train",)
-EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+TRAIN_SPLITS = ("train", "training")
+EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "testing")
 SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({'|'.join(TRAIN_SPLITS + EVAL_SPLITS)})(?![a-z])")
 
 
@@ -89,7 +90,8 @@ def _folder(folder: Path, selection: Selection) -> list[Path]:
     for file in files:
         named = SPLIT_IN_NAME.search(str(file.relative_to(folder)).lower())
         by_split.setdefault(named[1] if named else "", []).append(file)
-    if not selection.split and not ("train" in by_split and by_split.keys() & set(EVAL_SPLITS)):
+    mixed = len(by_split) > 1 and by_split.keys() & set(EVAL_SPLITS)
+    if not selection.split and not mixed:
         return files
     if "" in by_split:
         raise UserError(
@@ -104,6 +106,8 @@ def _walk(folder: Path) -> list[Path]:
         return [folder]
     visible = [path for path in folder.iterdir() if not path.name.startswith((".", "__"))]
     nested = [file for path in visible if path.is_dir() for file in _walk(path)]
+    if others := sorted(path.name for path in visible if not path.is_dir() and not _is_data(path)):
+        log.warning("%d files in %s are not read, such as %s", len(others), folder, others[0])
     return [*filter(_is_data, visible), *nested]
 
 

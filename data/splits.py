@@ -1,6 +1,6 @@
 """The training and the evaluation examples of a command."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from transformers import PreTrainedTokenizerFast
@@ -24,22 +24,31 @@ class Splits:
         return int(np.isin(self.eval.record_digests(), self.train.record_digests()).sum())
 
 
-def find_corpora(args: DataArguments) -> tuple[Corpus | None, Corpus | None]:
-    """The training files and the evaluation files, where each is named."""
+def find_corpora(
+    args: DataArguments, pairs: bool | None = False
+) -> tuple[Corpus | None, Corpus | None]:
+    """The training files and the evaluation files, where each is named.
+
+    With `pairs` None, each holds pairs if its first record is one.
+    """
     fields = Fields(args.text_field, args.messages_field, args.prompt_field, args.response_field)
     if sum(map(bool, (fields.text, fields.messages, fields.prompt or fields.response))) > 1:
         raise UserError(
             "give only one of --data.text_field, --data.messages_field, "
             "and --data.prompt_field with --data.response_field"
         )
+    if args.split and not args.train:
+        raise UserError("--data.split is for --data.train; for --data.eval use --data.eval_split")
+
+    def corpus(sources: list[str], selection: Selection, limit: int | None) -> Corpus:
+        found = Corpus(find_files(sources, selection), fields, limit)
+        return replace(found, pairs=found.starts_with_pair() if pairs is None else pairs)
+
     train = evaluation = None
     if args.train:
-        files = find_files(args.train, Selection("train", args.split, args.config))
-        train = Corpus(files, fields, args.max_examples)
+        train = corpus(args.train, Selection("train", args.split, args.config), args.max_examples)
     if sources := args.eval or (args.eval_split and args.train):
-        evaluation = Corpus(
-            find_files(sources, Selection("eval", args.eval_split, args.config)), fields
-        )
+        evaluation = corpus(sources, Selection("eval", args.eval_split, args.config), None)
     return train, evaluation
 
 
@@ -50,7 +59,7 @@ def load_examples(
     examples = tokenize(corpus, tokenizer, args.seq_len, args.special_tokens_in_text)
     if examples.counts["dropped"] and not len(examples):
         raise UserError(
-            f"{corpus.files[0]} has nothing left to score: every prompt alone fills --data.seq_len "
+            f"{corpus.files[0]} has nothing left to score: no record fits --data.seq_len "
             f"{args.seq_len}. Its longest conversation needs {examples.counts['longest']}"
         )
     if not len(examples):

@@ -14,7 +14,7 @@ def losses_to_length(examples: Examples, name: str) -> list[str]:
     if counts["cut"] or counts["dropped"]:
         notes.append(
             f"{name}: of {counts['records']:,} records, {counts['cut']:,} are cut at the "
-            f"length limit and {counts['dropped']:,} are dropped, since no reply starts within it. "
+            f"length limit and {counts['dropped']:,} are dropped. "
             f"--data.seq_len {counts['longest']} would keep them all whole"
         )
     return notes

@@ -13,6 +13,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from config.errors import UserError, first_line
 from config.logs import log
 from data.corpus import Corpus, Piece
+from data.messages import Conversation
+from data.pairs import Pair
 from data.sources import cache_folder
 
 BOS, EOS = "<s>", "</s>"
@@ -116,10 +118,12 @@ def _trained_bpe(name: str, corpus: Corpus | None) -> Tokenizer:
 def _sample(corpus: Corpus) -> Iterator[str]:
     seen = 0
     for item in corpus.items():
-        if isinstance(item.content, Piece):
-            yield item.content.text
-        else:
-            yield from (message["content"] for message in item.content.messages)
+        content = item.content
+        for part in (content.chosen, content.rejected) if isinstance(content, Pair) else [content]:
+            if isinstance(part, Conversation):
+                yield from (message["content"] for message in part.messages)
+            else:
+                yield part.text if isinstance(part, Piece) else "".join(part)
         if (seen := seen + item.characters) > BPE_SAMPLE_CHARS:
             return
 

@@ -1,13 +1,13 @@
 """The numbers that define a LLaMA."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from config.arguments import ModelArguments
 from config.defaults import fill_shape
 from config.errors import UserError
 
-SHAPE = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "tie_embeddings", "rope_theta")
+SHAPE = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "tie_embeddings")
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,47 @@ class LlamaConfig:
     rope_theta: float
     rope_scaling: dict[str, Any] = field(default_factory=dict)
     norm_eps: float = 1e-5
-    attention_bias: bool = False
+    # Where LLaMA's relatives differ from it.
+    family: str = "llama"
+    qkv_bias: bool = False
+    o_bias: bool = False
     mlp_bias: bool = False
+    qk_norm: bool = False
+    window: int | None = None  # Of sliding attention. No sequence may be longer.
+    window_settings: dict[str, Any] = field(default_factory=dict)  # As config.json had them.
+    reward: bool = False  # A scalar head, in place of the one over tokens.
 
     @classmethod
     def from_arguments(cls, args: ModelArguments, vocab_size: int, context: int) -> "LlamaConfig":
         fill_shape(args)
-        shape = {name: getattr(args, name) for name in SHAPE}
-        return cls(vocab_size, context, head_dim=shape["dim"] // shape["n_heads"], **shape)
+        shape = {name: getattr(args, name) for name in (*SHAPE, "rope_theta")}
+        config = cls(vocab_size, context, head_dim=shape["dim"] // shape["n_heads"], **shape)
+        return replace(config.with_rope(args), context=context)
+
+    @property
+    def usable_context(self) -> int:
+        return min(self.context, self.window or self.context)
+
+    def with_rope(self, args: ModelArguments) -> "LlamaConfig":
+        """The factor replaces any earlier one, so that a resume does not stretch twice."""
+        config = replace(self, rope_theta=args.rope_theta or self.rope_theta)
+        if not args.rope_factor:
+            return config
+        if self.rope_scaling.get("rope_type") == "llama3":
+            raise UserError(
+                f"--model.rope_factor cannot be laid over the llama3 scaling of {args.source}; "
+                "use --model.rope_theta"
+            )
+        context = round(self.context * args.rope_factor / self.rope_scaling.get("factor", 1))
+        scaling = {"rope_type": "linear", "factor": args.rope_factor}
+        return replace(config, context=context, rope_scaling=scaling)
+
+    def check_length(self, tokens: int, option: str) -> None:
+        if self.window and tokens > self.window:
+            raise UserError(
+                f"{option} makes sequences of {tokens} tokens, but the model has a sliding window "
+                f"of {self.window}, and attention beyond it is not supported; keep within it"
+            )
 
     def check_agrees(self, args: ModelArguments) -> None:
         """A shape option cannot change a model that exists, and must not seem to."""

@@ -12,60 +12,84 @@ CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 class Head(nn.Linear):
     """The loss runs inside this module's forward because that is when ZeRO-3 gathers its weight."""
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The summed cross-entropy of `targets`; without targets, the logits."""
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, each: bool = False) -> Tensor:
+        """The summed loss of `targets`, or `each` one's log-probability; with none, the logits."""
         if targets is None:
             return super().forward(hidden)
-        return ChunkedCrossEntropy.apply(hidden, self.weight, targets, torch.is_grad_enabled())
+        device = hidden.device.type
+        autocast = torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if autocast else self.weight.dtype
+        if each or not torch.is_grad_enabled():
+            log_probabilities = LogProbabilities.apply(hidden, self.weight, targets, dtype)
+            return log_probabilities if each else -log_probabilities.sum()
+        return SummedLoss.apply(hidden, self.weight, targets, dtype)
 
 
-class ChunkedCrossEntropy(torch.autograd.Function):
+class SummedLoss(torch.autograd.Function):
     """A sum's gradient is known up to one factor, so each chunk's is formed while its logits
     are at hand. They are then neither stored nor computed again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, train: bool) -> Tensor:
-        device = hidden.device.type
-        autocast = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if autocast else weight.dtype
-        ctx.dtypes = hidden.dtype, weight.dtype
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        grad_hidden = grad_weight = None
-        if train and ctx.needs_input_grad[0]:
-            grad_hidden = torch.empty_like(hidden)
-        if train and ctx.needs_input_grad[1]:
-            grad_weight = torch.zeros_like(weight, dtype=torch.float32)
-
-        rows = max(CHUNK_LOGITS[device] // len(weight), 1)
-        buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        for start in range(0, len(hidden), rows):
-            chunk, wanted = hidden[start : start + rows], targets[start : start + rows, None]
-            logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])  # [rows, vocabulary]
-            scores = logits.float()
-            torch.log_softmax(scores, -1, out=scores)
-            log_probabilities = scores.gather(1, wanted)
-            loss -= log_probabilities.sum()
-            if not train:
-                continue
-            # The gradient of the logits is softmax - one_hot.
-            scores.exp_().scatter_(1, wanted, log_probabilities.expm1())
-            grad_logits = logits.copy_(scores)
-            if grad_hidden is not None:
-                torch.mm(grad_logits, weight, out=grad_hidden[start : start + rows])
-            if grad_weight is not None and dtype == torch.float32:
-                grad_weight.addmm_(grad_logits.T, chunk)
-            elif grad_weight is not None:
-                grad_weight += grad_logits.T @ chunk
-        ctx.gradients = grad_hidden, grad_weight
-        return loss
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dtype: Any) -> Tensor:
+        scores, *ctx.gradients = _in_chunks(
+            hidden, weight, targets, dtype, ctx.needs_input_grad[:2]
+        )
+        return -scores.sum()
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (factor,) = grad_outputs
         gradients, ctx.gradients = ctx.gradients, None
-        scaled = (
-            None if grad is None else grad.float().mul_(factor).to(dtype)
-            for grad, dtype in zip(gradients, ctx.dtypes, strict=True)
-        )
-        return *scaled, None, None
+        return *(None if g is None else g.mul_(grad_outputs[0]) for g in gradients), None, None
+
+
+class LogProbabilities(torch.autograd.Function):
+    """Each token's factor is known only later, so the backward pass computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dtype: Any) -> Tensor:
+        ctx.save_for_backward(hidden, weight, targets)
+        ctx.dtype = dtype
+        return _in_chunks(hidden, weight, targets, dtype, (False, False))[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets = ctx.saved_tensors
+        wanted, factors = ctx.needs_input_grad[:2], -grad_outputs[0]
+        return *_in_chunks(hidden, weight, targets, ctx.dtype, wanted, factors)[1:], None, None
+
+
+def _in_chunks(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    dtype: torch.dtype,
+    wanted: tuple[bool, bool],
+    factors: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The targets' log-probabilities and, where `wanted`, the gradients of `hidden` and `weight`
+    for the sum of the tokens' losses, each times its factor. All three are fp32."""
+    hidden, weight = hidden.to(dtype), weight.to(dtype)
+    grad_hidden = torch.empty_like(hidden, dtype=torch.float32) if wanted[0] else None
+    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
+    log_probabilities = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
+    rows = max(CHUNK_LOGITS[hidden.device.type] // len(weight), 1)
+    buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+    for start in range(0, len(hidden), rows):
+        span = slice(start, start + rows)
+        chunk, ids = hidden[span], targets[span, None]
+        logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])  # [rows, vocabulary]
+        scores = logits.float()
+        torch.log_softmax(scores, -1, out=scores)
+        log_probabilities[span] = scores.gather(1, ids)
+        if not any(wanted):
+            continue
+        # The gradient of the logits is softmax - one_hot.
+        scores.exp_().scatter_(1, ids, log_probabilities[span].expm1())
+        grad_logits = logits.copy_(scores if factors is None else scores.mul_(factors[span, None]))
+        if grad_hidden is not None:
+            grad_hidden[span] = grad_logits @ weight
+        if grad_weight is not None and dtype == torch.float32:
+            grad_weight.addmm_(grad_logits.T, chunk)
+        elif grad_weight is not None:
+            grad_weight += grad_logits.T @ chunk
+    return log_probabilities[:, 0], grad_hidden, grad_weight

@@ -43,15 +43,19 @@ class Attention(nn.Module):
         super().__init__()
         self.head_dim = config.head_dim
         queries, keys = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
-        self.q_proj = nn.Linear(config.dim, queries, config.attention_bias)
-        self.k_proj = nn.Linear(config.dim, keys, config.attention_bias)
-        self.v_proj = nn.Linear(config.dim, keys, config.attention_bias)
-        self.o_proj = nn.Linear(queries, config.dim, config.attention_bias)
+        self.q_proj = nn.Linear(config.dim, queries, config.qkv_bias)
+        self.k_proj = nn.Linear(config.dim, keys, config.qkv_bias)
+        self.v_proj = nn.Linear(config.dim, keys, config.qkv_bias)
+        self.o_proj = nn.Linear(queries, config.dim, config.o_bias)
+        self.q_norm, self.k_norm = (
+            RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+            for _ in "qk"
+        )
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         heads = (len(x), -1, self.head_dim)  # [tokens, heads, head_dim]
-        q = rotate(self.q_proj(x).view(heads), rotation)
-        k = rotate(self.k_proj(x).view(heads), rotation)
+        q = rotate(self.q_norm(self.q_proj(x).view(heads)), rotation)
+        k = rotate(self.k_norm(self.k_proj(x).view(heads)), rotation)
         v = self.v_proj(x).view(heads)
         return self.o_proj(attend(q, k, v).flatten(1))
 
@@ -107,17 +111,30 @@ class Llama(nn.Module):
         # Set to compute in half precision on fp32 weights.
         self.autocast_dtype: torch.dtype | None = None
         self.model = Decoder(config, activation_checkpointing)
-        self.lm_head = Head(config.dim, config.vocab_size, bias=False)
+        if config.reward:
+            self.score = nn.Linear(config.dim, 1, bias=False)
+        else:
+            self.lm_head = Head(config.dim, config.vocab_size, bias=False)
         self.tie_head()
 
     def tie_head(self) -> None:
-        if self.config.tie_embeddings:
+        if self.config.tie_embeddings and not self.config.reward:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def forward(self, batch: Documents) -> Tensor:
-        """The summed loss of the batch's scored tokens."""
+    def forward(self, batch: Documents, per_document: bool = False) -> Tensor:
+        """The summed loss of the scored tokens, or each document's log-probability of them.
+
+        A reward model gives each document's reward, read at its last token.
+        """
         attends = [WithinDocuments(batch.lengths, batch.boundaries)] * self.config.n_layers
         device = batch.input_ids.device.type
         with torch.autocast(device, self.autocast_dtype, enabled=bool(self.autocast_dtype)):
             hidden = self.model(batch.input_ids, batch.positions, attends)
-            return self.lm_head(hidden.index_select(0, batch.scored), batch.targets)
+            if self.config.reward:
+                return self.score(hidden.index_select(0, batch.boundaries[1:] - 1))[:, 0].float()
+            scores = self.lm_head(hidden.index_select(0, batch.scored), batch.targets, per_document)
+        if not per_document:
+            return scores
+        owners = torch.searchsorted(batch.boundaries[1:].long(), batch.scored, right=True)
+        sums = scores.new_zeros(len(batch.lengths), dtype=torch.float64)
+        return sums.index_add(0, owners, scores.double())

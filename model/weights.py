@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +12,14 @@ from model.llama import Llama
 
 Weights = Callable[[str, torch.Size], Tensor]
 INIT_STD = 0.02
+
+
+class Stored(Protocol):
+    """Weights in files, by name."""
+
+    def __contains__(self, name: str) -> bool: ...
+    def __call__(self, name: str) -> Tensor: ...
+    def fingerprint(self) -> str: ...
 
 
 def empty_model(config: LlamaConfig, activation_checkpointing: bool = False) -> Llama:
@@ -23,7 +32,9 @@ def fill(model: Llama, weights: Weights, device: torch.device, dtype: torch.dtyp
     for name, empty in list(model.named_parameters()):
         owner, _, attribute = name.rpartition(".")
         # A copy, since a stored tensor may be a view of its file.
-        value = weights(name, empty.shape).to(device, dtype, copy=True)
+        # LoRA's base is never updated or saved, and autocast would round it in every pass anyway.
+        kept_as = model.autocast_dtype if ".base_layer." in name else None
+        value = weights(name, empty.shape).to(device, kept_as or dtype, copy=True)
         parameter = torch.nn.Parameter(value.contiguous(), empty.requires_grad)
         setattr(model.get_submodule(owner), attribute, parameter)
     model.tie_head()
@@ -34,24 +45,32 @@ def random_weights(seed: int) -> Weights:
     """Each tensor has a generator of its own, so its values depend on no layout and no order."""
 
     def draw(name: str, shape: torch.Size) -> Tensor:
+        if name.endswith("bias") or name == "score.weight" or ".lora_B." in name:
+            return torch.zeros(shape)
         if len(shape) == 1:
-            return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+            return torch.ones(shape)
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
+        if ".lora_A." in name:  # As peft starts it.
+            return torch.empty(shape).uniform_(-1, 1, generator=generator) / shape[1] ** 0.5
         return torch.empty(shape).normal_(0, INIT_STD, generator=generator)
 
     return draw
 
 
-def with_new_rows(stored: Callable[[str], Tensor], seed: int) -> Weights:
-    """Stored weights, with rows for added tokens near the mean row, which disturbs least."""
-    noise = random_weights(seed)
+def extended(stored: Stored, seed: int) -> Weights:
+    """Stored weights, and new ones for what a run adds: adapters, a reward head, tokens."""
+    new = random_weights(seed)
 
     def read(name: str, shape: torch.Size) -> Tensor:
+        name = name.replace(".base_layer.", ".")
+        if name not in stored:
+            return new(name, shape)
         old = stored(name)
         if old.shape == shape:
             return old
+        # Rows near the mean row disturb the other tokens' probabilities least.
         old = old.float()
-        added = noise(name, torch.Size([shape[0] - len(old), shape[1]])) * old.std()
+        added = new(name, torch.Size([shape[0] - len(old), shape[1]])) * old.std()
         return torch.cat([old, old.mean(0) + added])
 
     return read

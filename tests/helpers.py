@@ -93,6 +93,25 @@ def chat_records(count, seed=0):
     return [{"messages": list(turns())} for _ in range(count)]
 
 
+def pair_records(count, seed=0):
+    """The preferred reply is the one that ends in "yes"."""
+    rng = random.Random(seed)
+
+    def turn(role, ending):
+        return [
+            {"role": role, "content": " ".join([*rng.choices(WORDS, k=rng.randint(1, 3)), ending])}
+        ]
+
+    return [
+        {
+            "prompt": turn("user", "?"),
+            "chosen": turn("assistant", "yes"),
+            "rejected": turn("assistant", "not"),
+        }
+        for _ in range(count)
+    ]
+
+
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path

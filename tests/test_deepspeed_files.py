@@ -30,6 +30,7 @@ ALL_AUTO = {
     },
     "zero_optimization": {
         "stage": 3,
+        "_comment": "as transformers users write it",
         **dict.fromkeys(
             [
                 "reduce_bucket_size",

@@ -193,10 +193,11 @@ GOOD = b'{"prompt": "a", "response": "b"}\n'
         ("a.csv", b"prompt,response\na,b\n\xe9,b\n", "line 3 is not UTF-8"),
         ("a.csv", b'prompt,response\n"a\nb",c\nd,\n', "line 4: response is empty"),
         ("a.csv", b"My data\nprompt,response\na,b\n", "line 1 has 1. If that line is a title"),
-        ("a.csv", b"My data,\nprompt,response\na,b\n", "no title above it"),
+        ("a.csv", b"My data,\nprompt,response\na,b\n", "is a title"),
         ("a.csv", b"a,b\nc,d\n", "first line must be the header"),
         ("a.csv", b"prompt,response\n", "no row follows"),
-        ("a.csv", b"prompt,response\na,b,c\n", "line 2 has 3 cells"),
+        ("a.csv", b"prompt,response,\na,b,c\n", "line 2 has 3 cells"),
+        ("a.jsonl", b'{"prompt": "a", "response": NaN}', "line 1: response is empty"),
         ("a.csv", b'prompt,response\na,"b\nc,d\n', "line 2 has broken quotes"),
         ("a.csv", b"prompt,Prompt,response\na,b,c\n", "'prompt' is there twice"),
         ("a.jsonl.gz", gzip.compress(GOOD * 99)[:-20], "cannot be read"),
@@ -235,5 +236,5 @@ def test_a_folders_test_file_is_not_trained_on(tmp_path):
         "Eval        2 examples"
         in ok("inspect --data.train", tmp_path, "--data.eval", tmp_path).out
     )
-    write_jsonl(tmp_path / "extra.jsonl", PAIRS)
+    (tmp_path / "my_train.jsonl").rename(tmp_path / "extra.jsonl")
     assert "extra.jsonl is named after none" in refused("inspect --data.train", tmp_path)

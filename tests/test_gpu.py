@@ -11,6 +11,7 @@ from helpers import (
     metrics,
     ok,
     on_ranks,
+    pair_records,
     started,
     state,
     tiny_run,
@@ -18,6 +19,7 @@ from helpers import (
     zero_file,
 )
 from references import random_model, transformers_loss
+from test_method_layouts import METHODS, SHORT
 from test_model import batch_of, documents, logits, ours
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -56,6 +58,31 @@ def zero_runs(root, chats):
         )
         jobs[f"inf-{precision}"] = (command, ["infinite_gradient", 0, [3]])
     return on_ranks(min(torch.cuda.device_count(), 2), root, jobs)
+
+
+@pytest.fixture(scope="module")
+def method_runs(root, chats):
+    pairs, jobs = write_jsonl(root / "pairs.jsonl", pair_records(21)), {}
+    for method, flags in METHODS.items():
+        data, source = pairs if "--task" in flags else chats, ["--model.source", root / "cpu"]
+        ok(tiny_run(data, root / method, SHORT, flags, source))
+        for name in ("plain", "zero2", "zero3"):
+            layout = [] if name == "plain" else zero_file(root, name)
+            command = tiny_run(
+                data,
+                root / f"{method}-{name}",
+                SHORT,
+                flags,
+                source,
+                layout,
+                "--train.precision bf16",
+            )
+            if layout:
+                jobs[f"{method}-{name}"] = command
+            else:
+                ok(command)
+    on_ranks(min(torch.cuda.device_count(), 2), root, jobs)
+    return root
 
 
 @pytest.mark.parametrize(
@@ -138,3 +165,9 @@ def test_auto_is_bf16_and_the_model_is_usable(tmp_path, chats):
     loss, _ = transformers_loss(tmp_path / "run/best", records)
     assert loss == pytest.approx(state(tmp_path / "run/best")["eval_loss"], abs=1e-2)
     assert ok("generate --prompt hi --max_new_tokens 9 --model.source", tmp_path / "run").out
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_in_bf16_follows_fp32_on_both_paths(method_runs, method):
+    for name in ("plain", "zero2", "zero3"):
+        assert_same_curves(method_runs / f"{method}-{name}", method_runs / method, 5e-2, LOSSES[:2])

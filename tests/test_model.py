@@ -96,6 +96,49 @@ def test_biases_and_an_own_head_width_match_transformers(tmp_path):
     torch.testing.assert_close(logits(ours(tmp_path), docs), expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
+def test_a_relative_matches_transformers_before_and_after_a_save(tmp_path, family):
+    reference = random_model(family, head_dim=8 if family == "qwen2" else 16)
+    reference.save_pretrained(tmp_path / "in")
+    docs = documents(40, 5)
+    expected = reference_logits(reference, docs)
+    torch.testing.assert_close(logits(ours(tmp_path / "in"), docs), expected, rtol=0, atol=1e-4)
+    ok("export --data.tokenizer bytes --model.source", tmp_path / "in", "--to", tmp_path / "out")
+    reloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert type(reloaded) is type(reference)
+    torch.testing.assert_close(reference_logits(reloaded, docs), expected)
+
+
+def test_nothing_runs_past_a_sliding_window(tmp_path, chats):
+    random_model("mistral", sliding_window=64, intermediate_size=50).save_pretrained(
+        tmp_path / "in"
+    )
+    source = ["--data.tokenizer", "bytes", "--model.source", tmp_path / "in"]
+    assert "sliding window" in refused(
+        tiny_run(chats, tmp_path / "run", source, "--data.seq_len 65")
+    )
+    assert "sliding window" in refused("generate --prompt a", source)
+    assert "seq_len 64" in ok(tiny_run(chats, tmp_path / "run", source, "--train.max_steps 1")).err
+    assert json.loads((tmp_path / "run/best/config.json").read_text())["sliding_window"] == 64
+
+
+def test_each_documents_log_probability_and_its_gradient_match_transformers(tmp_path, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 258 * 7)
+    reference = random_model()
+    reference.save_pretrained(tmp_path)
+    model, docs, factors = ours(tmp_path), documents(30, 11), torch.tensor([0.3, -2.0])
+    found = model(batch_of(docs), per_document=True).float()
+    rows = [torch.tensor([ids]) for ids in docs]
+    expected = torch.stack([-reference(row, labels=row).loss * (row.shape[1] - 1) for row in rows])
+    (found @ factors).backward()
+    (expected @ factors).backward()
+    torch.testing.assert_close(found, expected)
+    for name, parameter in reference.named_parameters():
+        torch.testing.assert_close(
+            model.get_parameter(name).grad, parameter.grad, atol=1e-4, rtol=0
+        )
+
+
 @pytest.mark.parametrize("old_spelling", [False, True])
 def test_rope_settings_survive_loading_and_saving(tmp_path, old_spelling):
     reference = random_model(head_dim=64, rope_parameters=dict(LLAMA3))

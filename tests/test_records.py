@@ -31,6 +31,7 @@ def read(tmp_path):
         {"instruction": "Q?", "input": None, "output": "A."},
         {"instruction": "Q?", "input": "", "output": "A."},
         {"instruction": "Q?", "context": "", "response": "A.", "category": "x"},
+        {"instruction": "Q?", "input": float("nan"), "output": "A."},
         {"input": "Q?", "output": "A."},
         {"prompt": [Q], "completion": [A]},
         {"prompt": [Q], "completion": "A."},
@@ -126,3 +127,10 @@ def test_a_bad_conversation_is_named_with_its_line(tmp_path, messages, named):
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [Q, A]}, {"messages": messages}])
     message = refused("inspect --data.train", path)
     assert f"{path}, line 2" in message and named in message
+
+
+def test_named_columns_are_read_alone(read):
+    record = {"q": "Q?", "a": "A.", "context": "no", "system": "no", "history": "no"}
+    assert read(record, flags="--data.prompt_field q --data.response_field a") == read(
+        {"messages": [Q, A]}
+    )

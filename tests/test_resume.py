@@ -233,3 +233,39 @@ def test_checkpoints_of_released_formats_resume(tmp_path, fixture):
     ok(command, tmp_path / "new")
     assert_same_curves(tmp_path / "old", tmp_path / "new", 1e-5)
     assert_same_weights(tmp_path / "old", tmp_path / "new", 1e-5)
+
+
+def test_a_branch_from_the_last_step_must_be_made_longer(tmp_path, chats, unbroken):
+    command = tiny_run(chats, tmp_path, "--resume_from", unbroken / "latest")
+    assert "no step to train" in refused(command)
+    ok(command, "--train.max_steps 22")
+    assert saved_steps(tmp_path)[-1] == 22
+
+
+def test_tokens_cannot_be_added_to_a_run_under_way(stopped, chats):
+    assert "--data.add_tokens" in refused(tiny_run(chats, stopped, "--data.add_tokens <|a|>"))
+
+
+def test_a_source_that_was_replaced_is_noticed_and_one_that_is_gone_is_not_needed(
+    tmp_path, chats, unbroken, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    torch.save(weights(unbroken / "latest"), "weights.pt")
+    command = tiny_run(chats, "run", "--data.tokenizer bytes --model.source weights.pt")
+    ok(command, "--train.stop_at_step 1")
+    torch.save(weights(min(unbroken.glob("step-*"))), "weights.pt")
+    assert "weights of --model.source have changed" in refused(command)
+    (tmp_path / "weights.pt").unlink()
+    assert "step-000001" in ok(command).err
+
+
+def test_a_finished_run_loses_nothing_to_a_repeated_command(chats, unbroken):
+    before = contents(unbroken)
+    assert "already finished" in ok(tiny_run(chats, unbroken)).err
+    assert contents(unbroken) == before
+
+
+def test_a_copy_that_followed_the_links_gets_them_back(stopped, tmp_path):
+    shutil.copytree(stopped, tmp_path / "copy")
+    ok("train --config", stopped / "config.yaml", "--output_dir", tmp_path / "copy")
+    assert state(tmp_path / "copy/best")["step"] == state(tmp_path / "copy/latest")["step"] == 20

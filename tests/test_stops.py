@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
 from contextlib import contextmanager
 
 import psutil
 import pytest
 from helpers import (
+    ROOT,
     assert_same_curves,
     call,
     launcher,
@@ -57,7 +59,7 @@ def assert_stopped_cleanly(job, below, chats, folder):
     assert_same_curves(folder / "run", folder / "unbroken", 1e-3)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_and_exits_with_its_number(tmp_path, chats, number):
     with training("python", chats, tmp_path) as (job, below):
         job.send_signal(number)
@@ -105,3 +107,13 @@ def test_a_time_limit_saves_and_exits_124(tmp_path, chats):
     result = call(tiny_run(chats, tmp_path, "--train.time_limit_minutes 1e-9"))
     assert (result.code, saved_steps(tmp_path)) == (124, [1])
     assert "Repeat the command" in result.err
+
+
+def test_ctrl_c_saves_even_when_it_ends_the_reader_of_the_log(tmp_path, chats):
+    command = [*launcher("python", 1), "cli.py", *tiny_run(chats, tmp_path, ENDLESS)]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as job:
+        next(line for line in job.stderr if "step 3/" in line)
+        job.stderr.close()
+        job.send_signal(signal.SIGINT)
+    assert job.returncode != 0
+    assert saved_steps(tmp_path) == [metrics(tmp_path)[-1]["step"]]

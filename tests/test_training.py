@@ -227,10 +227,11 @@ def test_a_new_model_and_a_pretrained_one_get_different_rates(tmp_path, chats, f
     assert rate("new", "--model.dim 32") > 10 * rate("tuned", "--model.source", finished[0])
 
 
-def test_a_folder_with_other_files_is_left_alone(tmp_path, chats):
-    (tmp_path / "config.yaml").write_text("mine")
+@pytest.mark.parametrize("name", ["config.yaml", "run.json"])
+def test_a_folder_with_other_files_is_left_alone(tmp_path, chats, name):
+    (tmp_path / name).write_text("{}")
     assert "not a run folder" in refused(tiny_run(chats, tmp_path))
-    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("config.yaml", "mine")]
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [(name, "{}")]
 
 
 def test_a_refused_command_leaves_no_folder(tmp_path):

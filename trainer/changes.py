@@ -1,11 +1,14 @@
 """A command against the run that it would continue: what may change, and what may not."""
 
+import os
 from dataclasses import fields
 from typing import Any
 
 from config.arguments import OptimArguments, RunArguments
+from config.defaults import PATH_KEYS
 from config.errors import UserError
 from config.logs import log
+from model.config import SHAPE
 from optim.schedules import build_schedule
 from trainer.run_folder import RunFolder
 from trainer.state import Layout, RunRecord
@@ -14,6 +17,7 @@ UNSAID = ("output_dir", "resume_from", "deepspeed", "train.stop_at_step")
 FREE = (
     *UNSAID,
     "deepspeed_config",
+    "model.base",
     "model.activation_checkpointing",
     "train.micro_batch_size",
     "train.precision",
@@ -48,7 +52,14 @@ def refuse_other_settings(args: RunArguments, folder: RunFolder) -> None:
     """The quick check, before any data is read."""
     if not folder.earlier:
         return
-    old, new = folder.earlier.settings, args.settings()
+    old = folder.earlier.settings
+    for key, value in args.settings().items():
+        # A relative path that is gone was not made absolute; a source's shape need not be typed.
+        gone = key in PATH_KEYS and value and os.path.abspath(value) == old.get(key)
+        implied = key.removeprefix("model.") in (*SHAPE, "rope_theta") and value is None
+        if gone or implied:
+            args.assign(key, old[key])
+    new = args.settings()
     if bool(old[SOURCE]) != bool(new[SOURCE]):
         raise _another_run(folder, _differences(old, new, [SOURCE]))
     computed = ("optim.lr", "optim.warmup_steps", "optim.decay_steps")
@@ -57,7 +68,7 @@ def refuse_other_settings(args: RunArguments, folder: RunFolder) -> None:
         raise _another_run(folder, found)
 
 
-def refuse_other_run(run: RunRecord, folder: RunFolder) -> None:
+def refuse_other_run(run: RunRecord, folder: RunFolder, added_tokens: bool) -> None:
     if not (earlier := folder.earlier):
         return
     old, new = earlier.settings, run.settings
@@ -69,6 +80,9 @@ def refuse_other_run(run: RunRecord, folder: RunFolder) -> None:
             found.append(f"the content of --data.{split}, as tokens, is not what the run read")
             found += _differences(old, new, [key for key in new if key.startswith(EXAMPLES)])
             break
+    if not found and added_tokens and folder.start:
+        found.append("the tokenizer has tokens that the run's model lacks")
+        found += _differences(old, new, [key for key in new if key.startswith(EXAMPLES)])
     if not found and run.steps < earlier.steps:
         found += _differences(old, new, list(LENGTH))
         found.append(f"a run may grow, but not shrink from {earlier.steps} steps to {run.steps}")

@@ -68,7 +68,9 @@ def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     """The one with the lowest eval loss; the newest, if none was evaluated."""
     scored = [c for c in checkpoints if c.state.eval_loss is not None]
     if scored:
-        return min(scored, key=lambda c: (c.state.eval_loss, c.state.step))
+        return min(
+            scored, key=lambda c: (c.state.eval_loss, c.state.step, "step-" not in c.path.name)
+        )
     return max(checkpoints, key=lambda c: c.state.step, default=None)
 
 

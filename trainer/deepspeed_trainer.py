@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from config.errors import UserError
 from model.weights import fill
-from optim.adamw import build_optimizer
+from optim.muon import Muon
 from trainer import zero
 from trainer.checkpoint import Checkpoint
 from trainer.guards import LossScaling
@@ -37,15 +37,25 @@ class DeepSpeedTrainer(SFTrainer):
             )
         else:
             fill(self.model, self.job.weights, torch.device("cpu"), DTYPES[args.train.precision])
-            self.optimizer = build_optimizer(self.model, args.optim)
+            self.optimizer = self.new_optimizer()
 
         config = file.engine_config(args, self.model.config.dim, self.passes)
         self.engine = zero.start_engine(self.model, self.optimizer, config)
-        if self.partitioned and args.train.precision != "fp32":
-            # The engine made its master weights from the rounded ones.
-            for name, parameter in self.model.named_parameters():
-                zero.set_master(parameter, self.job.weights(name, self.shapes[name]).float())
+        if self.partitioned:
+            self.adopt_partitions()
         return self.engine
+
+    def adopt_partitions(self) -> None:
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self.parts = zero.find_parts(self.engine, trained, self.shapes)
+        if self.args.precision != "fp32":  # The engine made its masters from rounded weights.
+            for name, part in self.parts.items():
+                part.take(part.flat, self.job.weights(name, part.shape))
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.share_out(self.parts.values(), self.ranks.device)
+        # Frozen weights have no master. These are views of their files, and take no memory.
+        frozen = [name for name in self.job.saved if name not in trained and self.ranks.is_first]
+        self.frozen = {name: self.job.weights(name, self.shapes[name]) for name in frozen}
 
     def backward(self, loss: Tensor, last: bool) -> None:
         if self.state.loss_scale and self.partitioned:
@@ -64,20 +74,41 @@ class DeepSpeedTrainer(SFTrainer):
         return torch.as_tensor(norm, dtype=torch.float32, device=self.ranks.device)
 
     def master_weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in self.model.named_parameters():
-            yield name, zero.get_master(parameter) if self.partitioned else parameter
+        if not self.partitioned:
+            yield from super().master_weights()
+            return
+        for name in self.job.saved:
+            if name in self.parts:
+                yield name, zero.get_master(self.model.get_parameter(name))
+            elif self.ranks.is_first:
+                yield name, self.frozen[name]
 
     def save_state(self, folder: Path) -> None:
         with zero.deferred_write_errors(self.engine):
-            client_state = {"parameter_groups": self.groups}
-            self.engine.save_checkpoint(folder, ENGINE_TAG, client_state, save_latest=False)
+            names = {"parameter_groups": [group.names for group in self.groups]}
+            self.engine.save_checkpoint(
+                folder, ENGINE_TAG, names, save_latest=False, exclude_frozen_parameters=True
+            )
 
     def load_state(self, checkpoint: Checkpoint) -> None:
+        same_groups = checkpoint.state.step != self.job.args.freeze.until_step
         if not self.partitioned:
             super().load_state(checkpoint)
-        elif checkpoint.run.layout == self.job.run.layout:  # Each rank reads its own shard only.
-            loaded, _ = self.engine.load_checkpoint(checkpoint.path, ENGINE_TAG)
+        elif checkpoint.run.layout == self.job.run.layout and same_groups:
+            # Each rank reads its own shard only.
+            loaded, _ = self.engine.load_checkpoint(
+                checkpoint.path, ENGINE_TAG, load_module_strict=False
+            )
             assert loaded, "a missing folder is the one fault that DeepSpeed does not raise"
         else:
-            moments = read_moments(checkpoint, self.shapes)
-            zero.set_moments(self.engine, ((self.model.get_parameter(n), m) for n, m in moments))
+            for name, moments in read_moments(checkpoint, self.shapes):
+                part = self.parts[name]
+                state = self.optimizer.state[part.flat]
+                state["step"] = moments.pop("step").to(part.flat.device, copy=True)
+                for key, whole in moments.items():
+                    if key not in state:
+                        state[key] = torch.zeros_like(part.flat)
+                    part.take(state[key], whole)
+
+    def close(self) -> None:
+        self.engine.destroy()

@@ -1,28 +1,59 @@
-"""The mean loss over some examples, the same on any number of ranks."""
+"""Measuring a model on some examples, with the same result on any number of ranks."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from data.batches import collate
-from data.examples import Examples
+from data.examples import Examples, Indices
 from data.order import deal, passes_needed
 from trainer.ranks import Ranks
+
+if TYPE_CHECKING:
+    from trainer.objectives import Objective
 
 SAMPLE_TOKENS = 4096
 
 
 @torch.no_grad()
-def mean_loss(module: nn.Module, examples: Examples, micro_batch_size: int, ranks: Ranks) -> float:
-    passes = passes_needed(len(examples), ranks.size, micro_batch_size)
-    total = torch.zeros((), dtype=torch.float64, device=ranks.device)
-    module.eval()
-    for hand in deal(np.arange(len(examples)), examples.lengths, ranks.rank, ranks.size, passes):
-        total += module(collate([examples[index] for index in hand], ranks.device))
-    module.train()
-    return ranks.sum(total).item() / int(examples.scored.sum())
+def measure(
+    objective: "Objective", module: nn.Module, examples: Examples, size: int, ranks: Ranks
+) -> dict[str, float]:
+    """The objective's means, in micro-batches of `size`."""
+    total = torch.zeros(len(objective.names), dtype=torch.float64, device=ranks.device)
+    for hand in _hands(module, examples, size, ranks):
+        total += objective.sums(module, examples, hand)
+    means = ranks.sum(total) / objective.count(examples, np.arange(len(examples)))
+    return dict(zip(objective.names, means.tolist(), strict=True))
+
+
+@torch.no_grad()
+def per_document(
+    module: nn.Module, examples: Examples, size: int, ranks: Ranks
+) -> NDArray[np.float64]:
+    """Rewards or log-probabilities, as [examples, 2]. Only a pair fills the second column."""
+    found = torch.zeros(len(examples), 2, dtype=torch.float64, device=ranks.device)
+    for hand in _hands(module, examples, size, ranks):
+        chosen = [examples[index] for index in hand]
+        values = module(collate(chosen, ranks.device), per_document=True)
+        if chosen:
+            values = values.view(len(chosen), -1).double()
+            found[torch.from_numpy(hand), : values.shape[1]] = values
+    return ranks.sum(found).cpu().numpy()
 
 
 def training_sample(examples: Examples) -> Examples:
     """A few fixed training examples, to be measured as the eval data is."""
     return examples.spread(max(int(SAMPLE_TOKENS / examples.lengths.mean()), 8))
+
+
+def _hands(module: nn.Module, examples: Examples, size: int, ranks: Ranks) -> Iterator[Indices]:
+    passes = passes_needed(len(examples), ranks.size, size)
+    module.eval()
+    if passes:
+        yield from deal(np.arange(len(examples)), examples.lengths, ranks.rank, ranks.size, passes)
+    module.train()

@@ -1,6 +1,9 @@
 """The settings that depend on the machine: precision and the micro-batch size."""
 
+import ctypes
 import math
+import os
+import platform
 
 import numpy as np
 import psutil
@@ -46,3 +49,13 @@ def choose_micro_batch_size(
 
     share = math.ceil(args.train.batch_size / ranks.size)
     return min(ranks.gather(math.ceil(share / math.ceil(share / fits))))
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to reuse large blocks. By default it hands each activation back to the kernel,
+    and every step pays again for zeroed pages."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
+        mmap_max, trim_threshold = -4, -1  # M_MMAP_MAX and M_TRIM_THRESHOLD in malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)

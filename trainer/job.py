@@ -7,11 +7,11 @@ from config.deepspeed_file import DeepSpeedFile
 from data.splits import Splits
 from model.llama import Llama
 from model.weights import Weights
-from trainer.loading import ModelWriter
 from trainer.ranks import Ranks
 from trainer.run_folder import RunFolder
 from trainer.state import RunRecord
 from trainer.stops import StopWatch
+from trainer.writers import ModelWriter
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Job:
     run: RunRecord
     model: Llama  # On the meta device; the trainer fills it from `weights`.
     weights: Weights
+    released: set[str]  # Parameters that were frozen in earlier steps.
+    saved: list[str]  # Parameters that the model file holds.
     writer: ModelWriter
     data: Splits
     folder: RunFolder

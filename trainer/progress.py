@@ -41,6 +41,10 @@ class Progress:
             )
         if "sample_loss" in line:
             held_out = f"eval loss {line['eval_loss']:.4f}, " if "eval_loss" in line else ""
+            if "eval_accuracy" in line:
+                held_out += (
+                    f"accuracy {line['eval_accuracy']:.1%}, margin {line['eval_margin']:.3f}, "
+                )
             log.info("%s: %straining sample %.4f", step, held_out, line["sample_loss"])
 
     def close(self) -> None:

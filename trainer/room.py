@@ -10,10 +10,11 @@ def check_disk(job: Job) -> None:
     train, store = job.args.train, job.folder.store
     if train.save == "none":
         return
-    per_parameter = DTYPES[train.save_dtype].itemsize
+    saved = [job.model.get_parameter(name) for name in job.saved]
+    each = DTYPES[train.save_dtype].itemsize * sum(p.numel() for p in saved)
     if train.save == "all":  # Weights and two moments; ZeRO adds the live weights to the masters.
-        per_parameter += 16 if job.run.layout.stage else 12
-    each = per_parameter * sum(p.numel() for p in job.model.parameters())
+        trained = sum(p.numel() for p in saved if p.requires_grad or job.args.freeze.until_step)
+        each += (16 if job.run.layout.stage else 12) * trained
 
     left = job.run.steps - (store.latest.state.step if store.latest else 0)
     per_epoch = math.ceil(len(job.data.train) / train.batch_size)

@@ -67,6 +67,11 @@ class RunFolder:
             self.store.recover()
         self.store.prune(keep_last)
 
+    def take_up_latest(self) -> None:
+        """Go on, within one command, as a repeated command would."""
+        self.start = self.store.latest
+        self.earlier = self.start.run if self.start else None
+
     def record(self, line: Metrics) -> None:
         self.ranks.on_first(f"writing metrics in {self.path}", lambda: self.history.append(line))
 
@@ -75,7 +80,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             names = [p.name for p in self.path.iterdir() if p.suffix not in JOB_LOGS]
             others = sorted(name for name in names if not name.startswith((".", "lost+found")))
-            if others and RUN_FILE not in names and not readable_checkpoints(self.path):
+            if others and not self._stored_run() and not readable_checkpoints(self.path):
                 raise UserError(
                     f"--output_dir {self.path} is not a run folder, but holds {others[0]}; "
                     "name an empty or a new folder"
@@ -119,16 +124,19 @@ class RunFolder:
     def _read_run(self) -> tuple[RunRecord | None, int]:
         """A run that never logged a step leaves nothing to protect."""
         step = max((line["step"] for line in read_metrics(self.path)), default=0)
-        with suppress(FileNotFoundError, ValueError, KeyError):
-            if step:
-                return RunRecord.from_json(json.loads((self.path / RUN_FILE).read_bytes())), step
-        return None, step
+        return self._stored_run() if step else None, step
+
+    def _stored_run(self) -> RunRecord | None:
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            return RunRecord.from_json(json.loads((self.path / RUN_FILE).read_bytes()))
+        return None
 
     def _write_opening_files(self, run: RunRecord) -> None:
         raw = {"format_version": FORMAT_VERSION, **asdict(run)}
         replace_file(self.path / RUN_FILE, json.dumps(raw, indent=2).encode())
         tree: dict[str, Any] = {}
-        for key, value in run.settings.items():
+        # A pause belongs to one command, not to the run.
+        for key, value in (run.settings | {"train.stop_at_step": None}).items():
             group, _, name = key.rpartition(".")
             (tree.setdefault(group, {}) if group else tree)[name] = value
         replace_file(self.path / "config.yaml", yaml.safe_dump(tree, sort_keys=False).encode())
@@ -137,6 +145,8 @@ class RunFolder:
         step = self.start.state.step if self.start else 0
         self.history.restart_with([line for line in lines if line["step"] <= step])
 
+        if self._log.target:
+            return
         logging.raiseExceptions = False  # A full disk is reported by the write that matters.
         file = logging.FileHandler(self.path / "train.log", encoding="utf-8")
         file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))

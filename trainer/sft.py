@@ -12,19 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from config.logs import log
-from data.batches import collate
+from data.examples import Examples
 from data.order import Order, deal, passes_needed
 from model.weights import fill
-from optim.adamw import build_optimizer, parameter_groups
+from optim.groups import build_optimizer, parameter_groups
 from optim.schedules import build_schedule, build_scheduler
 from trainer import guards
 from trainer.checkpoint import Checkpoint
-from trainer.evaluation import mean_loss, training_sample
+from trainer.evaluation import measure, training_sample
 from trainer.files import torch_save
-from trainer.hardware import DTYPES
+from trainer.hardware import DTYPES, choose_precision, keep_freed_memory
 from trainer.history import Metrics
 from trainer.job import Job
 from trainer.moments import PLAIN_FILE, read_moments
+from trainer.objectives import build_objective
 from trainer.progress import Progress
 from trainer.state import TrainState
 from trainer.stops import STOPS, Stop
@@ -37,7 +38,7 @@ class SFTrainer:
         self.micro_batch_size = self.args.micro_batch_size
         self.passes = passes_needed(self.args.batch_size, self.ranks.size, self.micro_batch_size)
         self.order = Order(len(job.data.train), self.args.batch_size, job.args.seed)
-        self.groups = parameter_groups(job.model)
+        self.groups = parameter_groups(job.model, job.args.optim, job.released)
         self.shapes = {name: p.shape for name, p in job.model.named_parameters()}
         self.scaling = guards.LossScaling()
         self.module = self.set_up()
@@ -52,14 +53,17 @@ class SFTrainer:
             self.scaling.start(self.state)
         else:
             self.state.loss_scale = None
-        schedule = build_schedule(job.args.optim, job.run.steps)
-        self.scheduler = build_scheduler(self.optimizer, schedule, self.state.step)
+        self.schedule = build_schedule(job.args.optim, job.run.steps)
+        self.scheduler = build_scheduler(self.optimizer, self.schedule, self.state.step)
+        self.objective = build_objective(job, self.module)
         self.saved_at = time.monotonic()
 
     # The loop
 
     def train(self) -> Stop | None:
         """Train to the end, or to a stop, which is returned."""
+        if self.ranks.device.type == "cpu":
+            keep_freed_memory()
         progress = Progress(self.state.step, self.job.run.steps, self.ranks.is_first)
         with closing(progress), self.job.stops.listening():
             if self.state.step == 0:
@@ -79,7 +83,8 @@ class SFTrainer:
                 skipped = "skipped_records" in line
                 guards.count_step(self.state, line["train_loss"], skipped, self.args.max_bad_steps)
 
-                leaving = self.finished or bool(stop) or step == self.args.stop_at_step
+                pauses = (self.args.stop_at_step, self.job.args.freeze.until_step)
+                leaving = self.finished or bool(stop) or step in pauses
                 is_best = "eval_loss" in line and self.state.stale_evals == 0
                 if leaving or is_best or save_is_due:
                     self.save_if_sound(line, leaving)
@@ -95,16 +100,18 @@ class SFTrainer:
         """One update. Also what the ranks then agree on: whether to stop, and whether to save."""
         began, state, examples = time.perf_counter(), self.state, self.job.data.train
         indices = self.order.step(state.step + 1)
-        scored, tokens = int(examples.scored[indices].sum()), int(examples.lengths[indices].sum())
+        count, tokens = (
+            self.objective.count(examples, indices),
+            int(examples.lengths[indices].sum()),
+        )
         hands = deal(indices, examples.lengths, self.ranks.rank, self.ranks.size, self.passes)
 
-        total = torch.zeros((), device=self.ranks.device)
+        total = torch.zeros(len(self.objective.names), device=self.ranks.device)
         for number, hand in enumerate(hands, 1):
-            loss = self.module(collate([examples[index] for index in hand], self.ranks.device))
-            total += loss.detach()
+            sums = self.objective.sums(self.module, examples, hand)
+            total += sums.detach()
             # The factor is NaN if the loss is not finite, so checking the gradient finds both.
-            self.backward(loss * (1 + 0 * loss.detach()) / scored, last=number == len(hands))
-        lr = self.optimizer.param_groups[0]["lr"]
+            self.backward(sums[0] * (1 + 0 * sums[0].detach()) / count, last=number == len(hands))
         grad_norm = self.update()
         with warnings.catch_warnings(action="ignore"):  # It objects if the first update is skipped.
             self.scheduler.step()
@@ -114,14 +121,16 @@ class SFTrainer:
         votes = torch.tensor([by_clock, *self.job.stops.votes()]).to(
             total.device, non_blocking=True
         )
-        shared = self.ranks.sum(torch.cat([total[None], votes]))
-        norm, loss_sum, by_clock, *stops = torch.cat([grad_norm[None], shared]).tolist()
+        shared = self.ranks.sum(torch.cat([votes, total / count]))
+        norm, by_clock, *rest = torch.cat([grad_norm[None], shared]).tolist()
+        stops, (loss, *others) = rest[: len(STOPS)], rest[len(STOPS) :]
 
         state.step, state.tokens = state.step + 1, state.tokens + tokens
         state.epoch = state.step / self.order.steps_per_epoch
-        state.train_loss = loss_sum / scored if math.isfinite(loss_sum) else None
-        state.eval_loss = None
-        line = self.position() | {"lr": lr, "train_loss": loss_sum / scored, "grad_norm": norm}
+        state.train_loss, state.eval_loss = loss if math.isfinite(loss) else None, None
+        lr = (self.job.args.optim.lr or 0) * self.schedule(state.step)
+        line = self.position() | {"lr": lr, "train_loss": loss, "grad_norm": norm}
+        line |= zip(self.objective.names[1:], others, strict=True)
         line["tokens_per_second"] = tokens / (time.perf_counter() - began)
         if not math.isfinite(norm):
             line["skipped_steps"] = state.skipped_steps + 1
@@ -140,9 +149,8 @@ class SFTrainer:
             state.start_sample_loss = line["sample_loss"]
         if not len(data.eval):
             return line
-        loss = line["eval_loss"] = mean_loss(
-            self.module, data.eval, self.micro_batch_size, self.ranks
-        )
+        line |= {f"eval_{name}": value for name, value in self.measure(data.eval).items()}
+        loss = line["eval_loss"]
         sound = math.isfinite(loss) and not guards.has_diverged(line["sample_loss"], state)
         state.eval_loss = loss if sound else None
         if state.step == 0:
@@ -154,8 +162,10 @@ class SFTrainer:
         return line
 
     def sample_loss(self) -> float:
-        sample = training_sample(self.job.data.train)
-        return mean_loss(self.module, sample, self.micro_batch_size, self.ranks)
+        return self.measure(training_sample(self.job.data.train))["loss"]
+
+    def measure(self, examples: Examples) -> dict[str, float]:
+        return measure(self.objective, self.module, examples, self.micro_batch_size, self.ranks)
 
     def position(self) -> Metrics:
         return {"step": self.state.step, "epoch": self.state.epoch, "tokens": self.state.tokens}
@@ -188,6 +198,7 @@ class SFTrainer:
                 try:
                     if self.ranks.is_first:
                         folder.history.flush()
+                        self.objective.save(draft)
                         self.job.writer.write(draft, weights, DTYPES[self.args.save_dtype])
                 finally:
                     for _ in weights:  # Gathering takes every rank, even if the writer has failed.
@@ -198,14 +209,18 @@ class SFTrainer:
         folder.store.prune(self.args.keep_last)
         log.debug("Saved %s", folder.store.checkpoints[-1].path.name)
 
+    def new_optimizer(self) -> torch.optim.Optimizer:
+        bf16 = self.args.precision == "bf16" == choose_precision("auto", self.ranks.device)
+        return build_optimizer(self.model, self.groups, self.job.args.optim, fast_bf16=bf16)
+
     # What DeepSpeedTrainer does in its own way
 
     def set_up(self) -> nn.Module:
         """Give the model its weights and an optimizer. Returns what to call with a batch."""
-        fill(self.model, self.job.weights, self.ranks.device, torch.float32)
         if self.args.precision != "fp32":
             self.model.autocast_dtype = DTYPES[self.args.precision]
-        self.optimizer = build_optimizer(self.model, self.job.args.optim)
+        fill(self.model, self.job.weights, self.ranks.device, torch.float32)
+        self.optimizer = self.new_optimizer()
         return self.model
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -224,7 +239,8 @@ class SFTrainer:
         return norm
 
     def master_weights(self) -> Iterator[tuple[str, Tensor]]:
-        yield from self.model.named_parameters()
+        """What the model file holds, in fp32."""
+        return ((name, self.model.get_parameter(name)) for name in self.job.saved)
 
     def save_state(self, folder: Path) -> None:
         trained = {name: p.detach() for name, p in self.model.named_parameters() if p.requires_grad}
@@ -232,7 +248,7 @@ class SFTrainer:
             "model_state_dict": trained,
             "optimizer_state_dict": self.optimizer.state_dict(),
             "lr_scheduler_state_dict": self.scheduler.state_dict(),
-            "parameter_groups": self.groups,
+            "parameter_groups": [group.names for group in self.groups],
             "step": self.state.step,
             "epoch": self.state.epoch,
             "loss": self.state.train_loss if self.state.eval_loss is None else self.state.eval_loss,
@@ -246,6 +262,9 @@ class SFTrainer:
             parameter = self.model.get_parameter(name)
             state = {key: value.to(parameter.device, copy=True) for key, value in moments.items()}
             self.optimizer.state[parameter] = state
+
+    def close(self) -> None:
+        """Let go of the device's memory."""
 
 
 def _every(interval: int | None, step: int) -> bool:

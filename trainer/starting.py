@@ -1,16 +1,18 @@
 """Where a run's model comes from: nothing, a source, or the run's own checkpoint."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from transformers import PreTrainedTokenizerFast
 
 from config.arguments import RunArguments
 from config.errors import UserError
 from data.corpus import Corpus
+from model.formats.adapter import AdapterSource
 from model.formats.source import ModelSource
-from model.weights import Weights, random_weights, with_new_rows
-from trainer.loading import open_source, open_tokenizer
-from trainer.run_folder import RunFolder
+from model.weights import Weights, extended, random_weights
+from trainer.loading import open_folder, open_source, open_tokenizer
+from trainer.run_folder import RUN_FILE, RunFolder
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,13 @@ class Origin:
     @classmethod
     def find(cls, args: RunArguments, folder: RunFolder) -> "Origin":
         if folder.start:
-            return cls(args, folder, ModelSource(str(folder.start.path), args.model))
+            return cls(args, folder, open_folder(str(folder.start.path), args.model))
         return cls(args, folder, open_source(args.model) if args.model.source else None)
 
     @property
     def context(self) -> int | None:
         """The positions that a pretrained model knows."""
-        return self.source.config.context if self.source and self.args.model.source else None
+        return self.source.config.usable_context if self.source and self.args.model.source else None
 
     def tokenizer(self, corpus: Corpus, chats: bool) -> PreTrainedTokenizerFast:
         data = (
@@ -43,7 +45,10 @@ class Origin:
     def fingerprint(self) -> str | None:
         if not (self.source and self.args.model.source):
             return None
-        if self.folder.start and self._same("model.source"):
+        # A hub model, or another run's best, may move on or be pruned while this run is under way.
+        path = Path(self.args.model.source)
+        fixed = path.exists() and not path.is_symlink() and not (path / RUN_FILE).exists()
+        if self.folder.start and self._same("model.source") and not fixed:
             return self.folder.start.run.source_fingerprint
         source = open_source(self.args.model) if self.folder.start else self.source
         return source.tensors().fingerprint()
@@ -54,8 +59,11 @@ class Origin:
                 f"{start.path} holds the model only (--train.save model), so it cannot be resumed. "
                 f"Start a new run from it with --model.source {start.path} and another --output_dir"
             )
-        seed = self.args.seed
-        return with_new_rows(self.source.tensors(), seed) if self.source else random_weights(seed)
+        if not self.source:
+            return random_weights(self.args.seed)
+        if isinstance(self.source, AdapterSource) and self.args.lora.rank:
+            return extended(self.source.to_continue(self.args.lora), self.args.seed)
+        return extended(self.source.tensors(), self.args.seed)
 
     def _same(self, key: str) -> bool:
         start = self.folder.start

@@ -1,6 +1,7 @@
 """A run's checkpoints. Each appears whole, by a rename, and only then may another be pruned."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from trainer.ranks import Ranks
 from trainer.state import RunRecord, TrainState
 
 PARTIAL, DAMAGED = ".partial-", "damaged-"
+OUR_NAME = re.compile(r"step-\d+(_loss-[\d.]+)?")
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
@@ -24,7 +26,7 @@ def checkpoint_folders(run: Path) -> list[Path]:
     return [
         path
         for path in entries
-        if path.name.startswith("step-")
+        if OUR_NAME.fullmatch(path.name)
         or ((path / STATE_FILE).exists() and not path.name.startswith((".", DAMAGED)))
     ]
 
@@ -93,7 +95,7 @@ class CheckpointStore:
 
     def prune(self, keep_last: int) -> None:
         """Spare the best, the newest and any that were renamed, and point the links."""
-        ours = [c for c in self.checkpoints if c.path.name.startswith("step-")]
+        ours = [c for c in self.checkpoints if OUR_NAME.fullmatch(c.path.name)]
         stale = [c for c in ours[:-keep_last] if c is not self.best]
         self.checkpoints = [c for c in self.checkpoints if c not in stale]
         self.ranks.on_first(f"pruning {self.folder}", lambda: self._tidy(stale))
@@ -112,6 +114,9 @@ class CheckpointStore:
     def _scan(self) -> list[Checkpoint]:
         for draft in self.folder.glob(f"{PARTIAL}*"):
             shutil.rmtree(draft)
+        for link in (self.folder / "best", self.folder / "latest"):
+            if link.is_dir() and not link.is_symlink():  # As `scp -r` leaves it. It would go stale.
+                _rename_uniquely(link, f"copy-of-{link.name}")
         for path in checkpoint_folders(self.folder):
             try:
                 Checkpoint.open(path)
@@ -125,9 +130,7 @@ class CheckpointStore:
         self.ranks.on_first(f"renaming {path}", lambda: self._set_aside(path, error))
 
     def _set_aside(self, path: Path, error: DamagedError) -> None:
-        names = (f"{DAMAGED}{path.name}{f'.{n}' if n else ''}" for n in count())
-        aside = next(name for name in names if not path.with_name(name).exists())
-        path.rename(path.with_name(aside))
+        aside = _rename_uniquely(path, DAMAGED + path.name)
         log.warning("%s. It is set aside as %s", error, aside)
 
     def _flush(self, draft: Path, doing: str) -> dict[str, dict[str, int | str]]:
@@ -155,7 +158,7 @@ class CheckpointStore:
     def _tidy(self, stale: list[Checkpoint]) -> None:
         for name, target in (("best", self.best), ("latest", self.latest)):
             link, draft = self.folder / name, self.folder / f".{name}.link"
-            # The links are for people. Some file systems have none, and a copy may replace them.
+            # The links are for people. Some file systems have none.
             with suppress(OSError):
                 draft.unlink(missing_ok=True)
                 if target:
@@ -168,3 +171,8 @@ class CheckpointStore:
             with suppress(FileNotFoundError):
                 doomed = checkpoint.path.rename(self.folder / f"{PARTIAL}{checkpoint.path.name}")
                 shutil.rmtree(doomed)
+
+
+def _rename_uniquely(path: Path, name: str) -> str:
+    names = (f"{name}.{number}" if number else name for number in count())
+    return path.rename(next(p for p in map(path.with_name, names) if not p.exists())).name

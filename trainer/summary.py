@@ -7,7 +7,6 @@ import shlex
 from config.logs import log
 from data.summary import cautions, describe
 from trainer.job import Job
-from trainer.run_folder import RunFolder
 from trainer.state import TrainState
 from trainer.stops import Stop
 
@@ -33,12 +32,13 @@ def open_run(job: Job) -> None:
         log.warning("%s", note)
     if start := job.folder.start:
         log.info("Resuming from %s", _near(start.path))
+        if start.state.step == args.freeze.until_step:
+            log.info("The frozen weights are released")
 
 
-def close_run(
-    folder: RunFolder, state: TrainState, finished: bool, stop: Stop | None, verb: str
-) -> None:
+def close_run(job: Job, state: TrainState, finished: bool, stop: Stop | None, verb: str) -> None:
     """`verb` is how this installation's verbs are called."""
+    folder = job.folder
     if not finished:
         latest = folder.store.latest
         reason, how = (
@@ -57,11 +57,12 @@ def close_run(
     log.info("Finished at step %d. Best checkpoint: %s%s", state.step, _near(best.path), measured)
     if loss is not None and start is not None and loss >= start:
         log.warning("no checkpoint beat the start: the model was at least as good before training")
-    log.info(
-        "Next: %s generate --model.source %s --prompt 'Hello'",
-        verb,
-        shlex.quote(_near(folder.path)),
+    name, rest = (
+        ("score", "--data.eval FILE")
+        if job.model.config.reward
+        else ("generate", "--prompt 'Hello'")
     )
+    log.info("Next: %s %s --model.source %s %s", verb, name, shlex.quote(_near(folder.path)), rest)
 
 
 def _near(path: os.PathLike[str]) -> str:

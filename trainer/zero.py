@@ -3,13 +3,14 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from optim.parts import Part
 from trainer.files import torch_save
 
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
@@ -39,24 +40,29 @@ def get_master(parameter: nn.Parameter) -> Tensor:
     return utils.safe_get_full_fp32_param(parameter)
 
 
-def set_master(parameter: nn.Parameter, value: Tensor) -> None:
-    if hasattr(parameter, "ds_tensor"):
-        utils.safe_set_local_fp32_param(parameter, _own_part(parameter, value))
-    else:
-        utils.safe_set_full_fp32_param(parameter, value)
-
-
-def set_moments(engine: Any, moments: Iterable[tuple[nn.Parameter, dict[str, Tensor]]]) -> None:
-    """Give each rank its part of every parameter's optimizer state, one parameter at a time."""
-    for number, (parameter, state) in enumerate(moments):
-        step = state.pop("step")
-        if number == 0:
-            _create_state(engine, step, list(state))
-        for key, value in state.items():
-            if hasattr(parameter, "ds_tensor"):
-                utils.safe_set_local_optimizer_state(parameter, _own_part(parameter, value), key)
-            else:
-                utils.safe_set_full_optimizer_state(parameter, value, key)
+def find_parts(
+    engine: Any, trained: dict[str, nn.Parameter], shapes: dict[str, torch.Size]
+) -> dict[str, Part]:
+    """Where this rank's share of each parameter lies in the optimizer's flat buffers."""
+    zero, parts = engine.optimizer, {}
+    if engine.zero_optimization_stage() == 3:
+        for name, parameter in trained.items():
+            group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
+            start = size * torch.distributed.get_rank()
+            size = max(min(size, shapes[name].numel() - start), 0)  # The rest is padding.
+            parts[name] = Part(
+                shapes[name], zero.fp32_partitioned_groups_flat[group], offset, start, size
+            )
+        return parts
+    groups = zip(zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True)
+    flats = {id(parameter): flat for group, flat in groups for parameter in group}
+    for name, parameter in trained.items():
+        where = 0, 0, 0
+        if mapping := parameter._hp_mapping:  # type: ignore[attr-defined]
+            in_flat, in_whole = mapping.hp_fragment_address, mapping.lp_fragment_address
+            where = in_flat.start, in_whole.start, in_whole.numel
+        parts[name] = Part(shapes[name], flats[id(parameter)], *where)
+    return parts
 
 
 @contextmanager
@@ -76,24 +82,3 @@ def deferred_write_errors(engine: Any) -> Iterator[None]:
     yield
     if errors:
         raise errors[0]
-
-
-def _own_part(parameter: Any, value: Tensor) -> Tensor:
-    """Stage 3's slice for this rank. DeepSpeed's own setter fails where sizes do not divide."""
-    size = parameter.ds_tensor.numel()
-    part = value.flatten()[size * torch.distributed.get_rank() :][:size]
-    return nn.functional.pad(part, (0, size - len(part)))
-
-
-def _create_state(engine: Any, step: Tensor, keys: list[str]) -> None:
-    """The setters write into state that an optimizer would only make in its first step."""
-    zero = engine.optimizer
-    stage_3 = engine.zero_optimization_stage() == 3
-    for flat in (
-        zero.fp32_partitioned_groups_flat if stage_3 else zero.single_partition_of_fp32_groups
-    ):
-        state = {key: torch.zeros_like(flat) for key in keys}
-        zero.optimizer.state[flat] = {"step": step.to(flat.device, copy=True), **state}
-    if not stage_3:
-        zero._hp_optimizer_states_linked = False
-        zero._lazy_init_hp_params_optimizer_state()

@@ -9,6 +9,8 @@ import torch
 from config.errors import UserError
 from model.config import LlamaConfig
 
+FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -20,8 +22,9 @@ def read_config(raw: dict[str, Any], source: str) -> LlamaConfig:
     def refuse(what: str) -> UserError:
         return UserError(f"--model.source {source} {what}")
 
-    if raw.get("model_type") != "llama":
-        raise refuse(f"is a {raw.get('model_type')} model; only model_type llama is supported")
+    family = raw.get("model_type")
+    if family not in FAMILIES:
+        raise refuse(f"is a {family} model; the supported types are {', '.join(FAMILIES)}")
     if quantization := raw.get("quantization_config") or raw.get("quantization"):
         method = quantization.get("quant_method", "an unnamed method")
         raise refuse(f"is quantized with {method}; use the model's unquantized weights")
@@ -35,6 +38,8 @@ def read_config(raw: dict[str, Any], source: str) -> LlamaConfig:
         raise refuse(f"has rope scaling of type {kind}; supported are {', '.join(ROPE_KEYS)}")
     if (raw | rope).get("partial_rotary_factor", 1) not in (1, None):
         raise refuse("has a partial_rotary_factor, which is not supported")
+    slides = family == "mistral" or (family != "llama" and raw.get("use_sliding_window"))
+    biased = family in ("llama", "qwen3") and raw.get("attention_bias", False)
     try:
         scaling = {key: rope[key] for key in ROPE_KEYS[kind]}
         heads = raw["num_attention_heads"]
@@ -45,14 +50,21 @@ def read_config(raw: dict[str, Any], source: str) -> LlamaConfig:
             n_layers=raw["num_hidden_layers"],
             n_heads=heads,
             n_kv_heads=raw.get("num_key_value_heads") or heads,
-            head_dim=raw.get("head_dim") or raw["hidden_size"] // heads,
+            head_dim=raw.get("head_dim")
+            or (128 if family == "qwen3" else raw["hidden_size"] // heads),
             ffn_dim=raw["intermediate_size"],
             tie_embeddings=raw.get("tie_word_embeddings", False),
             rope_theta=float(rope.get("rope_theta") or raw.get("rope_theta") or 10000),
             rope_scaling={"rope_type": kind, **scaling} if scaling else {},
             norm_eps=raw.get("rms_norm_eps", 1e-6),
-            attention_bias=raw.get("attention_bias", False),
-            mlp_bias=raw.get("mlp_bias", False),
+            family=family,
+            qkv_bias=biased or family == "qwen2",
+            o_bias=biased,
+            mlp_bias=family == "llama" and raw.get("mlp_bias", False),
+            qk_norm=family == "qwen3",
+            window=raw.get("sliding_window", 4096) if slides else None,
+            window_settings={key: raw[key] for key in WINDOW_KEYS if key in raw},
+            reward="SequenceClassification" in str(raw.get("architectures")),
         )
     except KeyError as error:
         raise refuse(f"has no {error.args[0]} in its config.json") from error
@@ -61,11 +73,23 @@ def read_config(raw: dict[str, Any], source: str) -> LlamaConfig:
 def write_config(
     folder: Path, config: LlamaConfig, dtype: torch.dtype, token_ids: dict[str, Any]
 ) -> None:
+    raw = config_as_json(config, dtype, token_ids)
+    (folder / "config.json").write_text(json.dumps(raw, indent=2) + "\n")
+    if not config.reward:
+        (folder / "generation_config.json").write_text(json.dumps(token_ids, indent=2) + "\n")
+
+
+def config_as_json(
+    config: LlamaConfig, dtype: torch.dtype, token_ids: dict[str, Any]
+) -> dict[str, Any]:
     """`token_ids` holds bos_token_id, eos_token_id and pad_token_id."""
     dtype_name = str(dtype).removeprefix("torch.")
-    raw = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
+    kind = "SequenceClassification" if config.reward else "CausalLM"
+    return {
+        "architectures": [f"{FAMILIES[config.family]}For{kind}"],
+        "model_type": config.family,
+        **({"id2label": {"0": "reward"}, "label2id": {"reward": 0}} if config.reward else {}),
+        **config.window_settings,
         "vocab_size": config.vocab_size,
         "max_position_embeddings": config.context,
         "hidden_size": config.dim,
@@ -77,7 +101,7 @@ def write_config(
         "hidden_act": "silu",
         "tie_word_embeddings": config.tie_embeddings,
         "rms_norm_eps": config.norm_eps,
-        "attention_bias": config.attention_bias,
+        "attention_bias": config.o_bias,
         "mlp_bias": config.mlp_bias,
         # Both spellings: a reader that knows only one would use its default in silence.
         "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta}
@@ -88,5 +112,3 @@ def write_config(
         "torch_dtype": dtype_name,
         **token_ids,
     }
-    (folder / "config.json").write_text(json.dumps(raw, indent=2) + "\n")
-    (folder / "generation_config.json").write_text(json.dumps(token_ids, indent=2) + "\n")

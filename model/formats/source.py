@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from config.errors import UserError, first_line
 from model.config import LlamaConfig
 from model.formats.config_json import read_config
 from model.formats.tensors import EMBEDDING, StoredTensors
+from model.weights import Stored
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -27,19 +29,15 @@ class ModelSource:
         self.is_state_dict = os.path.isfile(self.name)
         if not os.path.exists(self.name) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise UserError(f"--model.source {name} does not exist")
-        if self.is_state_dict:
-            self.config = self._config_from_options(args)
-        else:
-            raw = self._json("config.json")
-            if not raw:
-                raise UserError(f"--model.source {name} has no config.json, and no checkpoint")
-            self.config = read_config(raw, name)
-            self.config.check_agrees(args)
+        self.config = self._read_config(args)
+        self.stored_rope = self.config.rope_theta, self.config.rope_scaling
+        self.config = self.config.with_rope(args)
+        self.config.check_agrees(args)
 
     @property
-    def has_tokenizer(self) -> bool:
+    def tokenizer_name(self) -> str | None:
         names = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")
-        return any(self._file(name) for name in names)
+        return self.name if any(self._file(name) for name in names) else None
 
     @property
     def stop_ids(self) -> list[int]:
@@ -47,9 +45,20 @@ class ModelSource:
         ids = self._json("config.json").get("eos_token_id") if ids is None else ids
         return [ids] if isinstance(ids, int) else ids or []
 
-    def tensors(self) -> StoredTensors:
+    def tensors(self) -> Stored:
         self._stored.check(self.config)
         return self._stored
+
+    def link_into(self, folder: Path) -> None:
+        """Give the weight files a second name, under which they outlive the first."""
+        index = (self._file(f"{name}.index.json") for name in WEIGHT_FILES)
+        for file in [*self._stored.files, *filter(None, index)]:
+            usual = WEIGHT_FILES[file.suffix != ".safetensors"]
+            link = folder / (usual if self.is_state_dict else file.name)
+            try:
+                link.hardlink_to(file.resolve())
+            except OSError:  # Another file system.
+                shutil.copyfile(file, link)
 
     @cached_property
     def _stored(self) -> StoredTensors:
@@ -66,6 +75,13 @@ class ModelSource:
                     raise UserError(f"--model.source {self.name} lacks its shard {missing[0]}")
                 return StoredTensors(filter(None, files.values()), self.name)
         raise UserError(f"--model.source {self.name} has no weights ({' or '.join(WEIGHT_FILES)})")
+
+    def _read_config(self, args: ModelArguments) -> LlamaConfig:
+        if self.is_state_dict:
+            return self._config_from_options(args)
+        if raw := self._json("config.json"):
+            return read_config(raw, self.name)
+        raise UserError(f"--model.source {self.name} has no config.json, and no checkpoint")
 
     def _config_from_options(self, args: ModelArguments) -> LlamaConfig:
         if EMBEDDING not in self._stored.shapes:

@@ -29,10 +29,10 @@ class StoredTensors:
     """The tensors of some files by name. None is read until it is asked for."""
 
     def __init__(self, files: Iterable[Path], source: str) -> None:
-        self.source = source
+        self.source, self.files = source, list(files)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._readers: dict[str, Callable[[], Tensor]] = {}
-        for file in files:
+        for file in self.files:
             try:
                 (self._add_safetensors if file.suffix == ".safetensors" else self._add_pickle)(file)
             except pickle.UnpicklingError as error:
@@ -42,6 +42,9 @@ class StoredTensors:
                 ) from error
             except (OSError, EOFError, RuntimeError, SafetensorError) as error:
                 raise UserError(f"{file} cannot be read: {first_line(error)}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes or (name == EMBEDDING and HEAD in self.shapes)
 
     def __call__(self, name: str) -> Tensor:
         # A tied model may be stored under either of its two names.

@@ -1,0 +1,60 @@
+"""What `evaluate` and `score` share: a model, and the examples to run it on."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from config.arguments import RunArguments
+from config.defaults import default_seq_len
+from config.errors import UserError
+from config.logs import log
+from data.examples import Examples
+from data.splits import find_corpora, hold_out, load_examples
+from data.summary import losses_to_length
+from model.formats.source import ModelSource
+from model.llama import Llama
+from trainer.hardware import DTYPES, choose_micro_batch_size, choose_precision
+from trainer.loading import find_checkpoint, load_model, open_tokenizer
+from trainer.ranks import Ranks, alone
+
+
+class Bench(NamedTuple):
+    model: Llama
+    examples: Examples
+    micro_batch_size: int
+    ranks: Ranks
+
+
+def set_up(args: RunArguments, source: ModelSource, pairs: bool | None) -> Bench:
+    train, named = find_corpora(args.data, pairs)
+    if named and not train:  # With no training data, the limit can only mean the eval data.
+        named = replace(named, max_records=args.data.max_examples)
+    if not (corpus := named or train):
+        raise UserError("--data.eval is missing: name the data to measure")
+    chats, config = corpus.has_chats(), source.config
+    tokenizer = open_tokenizer(args.data, source, train, chats)
+    if not args.data.seq_len:
+        checkpoint = find_checkpoint(source.name)
+        trained_at = checkpoint.run.settings["data.seq_len"] if checkpoint else None
+        args.data.seq_len = trained_at or default_seq_len(
+            chats or config.reward, config.usable_context
+        )
+    config.check_length(args.data.seq_len, "--data.seq_len")
+
+    examples = load_examples(corpus, tokenizer, args.data)
+    if not named:
+        examples = hold_out(examples, args.data.eval_fraction).eval
+    if "train.eval_examples" in args.given:
+        examples = examples.spread(args.train.eval_examples)
+    if not len(examples):
+        raise UserError("--data.eval is missing, and --data.eval_fraction 0 holds nothing out")
+    for note in losses_to_length(examples, "eval data"):
+        log.warning("%s", note)
+
+    ranks = alone()
+    args.train.precision = choose_precision(args.train.precision, ranks.device)
+    model = load_model(source, tokenizer, ranks.device, torch.float32)
+    model.autocast_dtype = None if args.train.precision == "fp32" else DTYPES[args.train.precision]
+    size = args.train.micro_batch_size or choose_micro_batch_size(args, config, examples, ranks)
+    return Bench(model, examples, size, ranks)

@@ -1,0 +1,165 @@
+"""A peft LoRA adapter as a model: its base, with the adapter laid over it."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from config.arguments import LoraArguments, ModelArguments
+from config.errors import UserError
+from model.config import LlamaConfig
+from model.formats.config_json import read_config
+from model.formats.source import ModelSource
+from model.formats.tensors import EMBEDDING, HEAD, StoredTensors
+from model.lora import LINEAR_LAYERS, lora_targets, peft_config
+from model.weights import Stored
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE_FILE, BASE_FOLDER = "base.json", "base"
+PREFIX = "base_model.model."
+# Variants that a plain merge would get wrong.
+VARIANTS = (
+    "use_dora",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+
+
+@dataclass(frozen=True)
+class Adapted:
+    base: Stored
+    adapter: StoredTensors
+    scale: float | None  # None leaves the base's matrices unmerged.
+
+    def __contains__(self, name: str) -> bool:
+        return _key(name) in self.adapter or name in self.base
+
+    def __call__(self, name: str) -> Tensor:
+        if _key(name) in self.adapter:
+            return self.adapter(_key(name))
+        a, b = (_key(name).replace(".weight", f".lora_{half}.weight") for half in "AB")
+        if self.scale is None or a not in self.adapter:
+            return self.base(name)
+        return (
+            self.base(name)
+            .float()
+            .addmm(self.adapter(b).float(), self.adapter(a).float(), alpha=self.scale)
+        )
+
+    def fingerprint(self) -> str:
+        return self.base.fingerprint() + self.adapter.fingerprint()
+
+
+class AdapterSource(ModelSource):
+    def __init__(
+        self, name: str, args: ModelArguments, open_base: Callable[[str], ModelSource]
+    ) -> None:
+        self._open_base = open_base
+        super().__init__(name, args)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return super().stop_ids or self.base.stop_ids
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        return super().tokenizer_name or self.base.tokenizer_name
+
+    @property
+    def has_embeddings(self) -> bool:
+        return _key(EMBEDDING) in self._adapter()
+
+    def tensors(self) -> Adapted:
+        """With the adapter merged in."""
+        base, adapter = self.base.tensors(), self._adapter()
+        recorded = self._json(BASE_FILE).get("fingerprint")
+        if recorded and recorded != base.fingerprint():
+            raise UserError(
+                f"the adapter {self.name} was trained on another base than {self.base.name}; "
+                "give its own with --model.base"
+            )
+        for key in adapter.shapes:
+            module, is_lora, _ = key.removeprefix(PREFIX).partition(".lora_")
+            linear = is_lora and module.endswith(LINEAR_LAYERS) and f"{module}.weight" in base
+            if not (linear or module in (EMBEDDING, HEAD, "score.weight")):
+                raise UserError(f"the adapter {self.name} holds {key}, which is not supported")
+        return Adapted(base, adapter, self._peft["lora_alpha"] / self._peft["r"])
+
+    def to_continue(self, args: LoraArguments) -> Stored:
+        """Unmerged, for training the same adapter further."""
+        targets = {key.partition(".lora_")[0].rpartition(".")[2] for key in self._adapter().shapes}
+        found = self._peft["r"], self._peft["lora_alpha"], sorted(targets & set(LINEAR_LAYERS))
+        if found != (args.rank, args.alpha, lora_targets(args)):
+            rank, alpha, names = found
+            raise UserError(
+                f"--model.source is an adapter with --lora.rank {rank} --lora.alpha {alpha:g} "
+                f"--lora.targets {' '.join(names)}. Give the same to train it further; "
+                "or first merge it, with `export`"
+            )
+        return replace(self.tensors(), scale=None)
+
+    def _read_config(self, args: ModelArguments) -> LlamaConfig:
+        self._peft, ours = self._json(ADAPTER_CONFIG), self._json(BASE_FILE)
+        variants = [key for key in VARIANTS if self._peft.get(key)]
+        if variants or self._peft.get("peft_type") != "LORA":
+            kind = variants[0] if variants else self._peft.get("peft_type")
+            raise UserError(f"the adapter {self.name} uses {kind}; only plain LoRA is supported")
+        beside = Path(self.name).resolve().parent / BASE_FOLDER
+        recorded = (
+            str(beside)
+            if ours.get("in_run") and beside.is_dir()
+            else self._peft.get("base_model_name_or_path")
+        )
+        try:
+            self.base = self._open_base(args.base or recorded or "")
+        except UserError as error:
+            raise UserError(
+                f"the base of the adapter {self.name} must be given with --model.base: {error}"
+            ) from error
+        if ours:
+            return read_config(ours["config"], self.name)
+        # Trained elsewhere: peft unties a head that it trains, and may have grown the vocabulary.
+        shapes, config = self._adapter().shapes, self.base.config
+        whole = [shapes[_key(name)][0] for name in (EMBEDDING, HEAD) if _key(name) in shapes]
+        if whole and (config.tie_embeddings or whole != [config.vocab_size] * len(whole)):
+            raise UserError(
+                f"the adapter {self.name} changes tied or grown embeddings; merge it with peft"
+            )
+        return replace(config, reward=config.reward or _key("score.weight") in shapes)
+
+    def _adapter(self) -> StoredTensors:
+        return StoredTensors([Path(self.name, ADAPTER_WEIGHTS)], self.name)
+
+
+def write_adapter(
+    folder: Path,
+    tensors: Iterable[tuple[str, Tensor]],
+    args: LoraArguments,
+    config: LlamaConfig,
+    base: str,
+    record: dict[str, Any],
+) -> None:
+    """`record`, for base.json, has the base's fingerprint and the adapted model's config."""
+    stored = {_key(name): tensor.detach().cpu().contiguous() for name, tensor in tensors}
+    if _key(EMBEDDING) in stored and config.tie_embeddings and not config.reward:
+        stored[_key(HEAD)] = stored[_key(EMBEDDING)].clone()  # peft loads the two separately.
+    whole = [key.split(".")[-2] for key in stored if ".lora_" not in key]
+    task = "SEQ_CLS" if config.reward else "CAUSAL_LM"
+    peft = peft_config(
+        args, task_type=task, modules_to_save=whole or None, base_model_name_or_path=base
+    )
+    peft.save_pretrained(folder)
+    (folder / BASE_FILE).write_text(json.dumps(record, indent=2) + "\n")
+    save_file(stored, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    (folder / ADAPTER_WEIGHTS).chmod((folder / BASE_FILE).stat().st_mode)
+
+
+def _key(name: str) -> str:
+    return PREFIX + name.replace(".default.", ".")

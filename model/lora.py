@@ -1,0 +1,40 @@
+"""LoRA, through peft."""
+
+import re
+from typing import Any
+
+import torch
+
+from config.arguments import LoraArguments
+from config.errors import UserError
+from model.llama import Llama
+
+LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+def lora_targets(args: LoraArguments) -> list[str]:
+    for name in set(args.targets or []) - set(LINEAR_LAYERS):
+        raise UserError(
+            f"--lora.targets has {name}, which is none of {', '.join(LINEAR_LAYERS)}; "
+            "for the embeddings and the head there is --lora.train_embeddings"
+        )
+    return sorted(set(args.targets or LINEAR_LAYERS))
+
+
+def peft_config(args: LoraArguments, **more: Any) -> Any:
+    from peft import LoraConfig  # It takes seconds to import.
+
+    return LoraConfig(r=args.rank, lora_alpha=args.alpha, target_modules=lora_targets(args), **more)
+
+
+def add_adapters(model: Llama, args: LoraArguments, embeddings: bool) -> None:
+    """Leave only the adapters trainable, with a reward head and, if asked, the embeddings."""
+    from peft import inject_adapter_in_model
+
+    config, model.config = model.config, {}  # type: ignore[assignment]
+    with torch.device("meta"):  # peft would take our config for one of transformers'.
+        inject_adapter_in_model(peft_config(args), model)
+    model.config = config
+    whole = r"^score|embed_tokens|^lm_head" if embeddings else r"^score"
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".lora_" in name or bool(re.search(whole, name)))

@@ -1,0 +1,60 @@
+"""The optimizer, and which parameters it treats alike."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from config.arguments import OptimArguments
+from optim.muon import Muon
+
+
+class Group(NamedTuple):
+    names: list[str]
+    settings: dict[str, Any]
+
+
+def parameter_groups(
+    model: nn.Module, args: OptimArguments, released: Collection[str]
+) -> list[Group]:
+    """Released weights get groups of their own, since their count of steps starts later."""
+    muon_decay = args.weight_decay if args.muon_weight_decay is None else args.muon_weight_decay
+    kinds: dict[str, dict[str, Any]] = {
+        "decayed": {"lr": args.lr, "weight_decay": args.weight_decay},
+        "undecayed": {"lr": args.lr, "weight_decay": 0.0},
+        "muon": {
+            "lr": args.lr if args.muon_lr is None else args.muon_lr,
+            "weight_decay": muon_decay,
+            "muon_momentum": args.muon_momentum,
+            "muon_steps": args.muon_steps,
+        },
+    }
+
+    def kind_of(name: str, parameter: nn.Parameter) -> str:
+        if parameter.ndim < 2 or "embed_tokens" in name:
+            return "undecayed"
+        return "muon" if args.name == "muon" and ".layers." in name else "decayed"
+
+    names: dict[tuple[bool, str], list[str]] = {
+        (late, k): [] for late in (False, True) for k in kinds
+    }
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            names[name in released, kind_of(name, parameter)].append(name)
+    return [Group(members, kinds[kind]) for (_, kind), members in names.items() if members]
+
+
+def build_optimizer(
+    model: nn.Module, groups: list[Group], args: OptimArguments, fast_bf16: bool
+) -> torch.optim.AdamW:
+    listed = [
+        # With its initial_lr, a schedule can start at any step.
+        {"params": [*map(model.get_parameter, names)], "initial_lr": settings["lr"], **settings}
+        for names, settings in groups
+    ]
+    if args.name == "adamw":
+        return torch.optim.AdamW(listed, betas=args.betas, eps=args.eps, fused=True)
+    muon = Muon(listed, betas=args.betas, eps=args.eps, fused=True)
+    muon.dtype = torch.bfloat16 if fast_bf16 else torch.float32
+    return muon

@@ -1,0 +1,101 @@
+"""Every method gives the plain result under ZeRO, and resumes from one layout on another."""
+
+import pytest
+import torch
+from helpers import (
+    assert_same_curves,
+    ok,
+    on_ranks,
+    pair_records,
+    tiny_run,
+    weights,
+    write_jsonl,
+    zero_file,
+)
+from safetensors.torch import load_file
+
+METHODS = {
+    "muon": "--optim.name muon --optim.grad_clip 0.5",
+    "frozen": "--freeze.layers [0] --freeze.norms --model.activation_checkpointing",
+    "released": "--freeze.all_but_last 1 --freeze.until_step 3 --optim.name muon",
+    "lora": "--lora.rank 3 --data.add_tokens cat --model.activation_checkpointing",
+    "reward": "--task reward",
+    "dpo": "--task dpo --optim.lr 3e-4",
+}
+# The last step of an epoch has one example, so a rank is left with none.
+SHORT = "--train.max_steps 8 --train.eval_every 4 --train.micro_batch_size 2 --data.max_examples 21"
+KEYS = ("train_loss", "eval_loss", "grad_norm", "margin", "eval_margin")
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, chats):
+    root = tmp_path_factory.mktemp("methods")
+    pairs = write_jsonl(root / "pairs.jsonl", pair_records(21))
+    ok(tiny_run(chats, root / "base", "--model.tie_embeddings"))
+
+    def run(method, name, config=None, *flags):
+        data, layout = (
+            pairs if "--task" in METHODS[method] else chats,
+            zero_file(root, config) if config else [],
+        )
+        return tiny_run(
+            data,
+            root / name,
+            SHORT,
+            METHODS[method],
+            layout,
+            "--model.source",
+            root / "base",
+            *flags,
+        )
+
+    jobs = {}
+    for method in METHODS:
+        ok(run(method, f"{method}-plain"))
+        ok(run(method, method, None, "--train.stop_at_step 1"))
+        for config, stop in (("zero2", 4), ("zero3", 6), ("zero3", 7)):
+            jobs[f"{method}-{stop}"] = run(method, method, config, "--train.stop_at_step", stop)
+    for config in ("zero0", "zero1", "zero2_offload"):
+        jobs[config] = run("muon", config, config)
+    for config in ("zero1", "zero3"):
+        jobs[f"bf16-{config}"] = run(
+            "frozen", f"bf16-{config}", config, "--train.precision bf16 --train.max_steps 2"
+        )
+    jobs["dpo-fresh"] = run("dpo", "dpo-fresh", "zero3")
+    jobs["released-fresh"] = run("released", "released-fresh", "zero3")
+    for name, ranks in on_ranks(2, root, jobs).items():
+        assert [rank.code for rank in ranks] == [0, 0], f"{name}: {ranks[0].err}"
+    for method in METHODS:
+        ok(run(method, method))
+    return root
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_matches_the_plain_run_through_zero2_and_zero3(root, method):
+    assert_same_curves(root / method, root / f"{method}-plain", 1e-4, KEYS)
+    ours, theirs = (
+        load_file(next((root / name / "latest").glob("*model.safetensors")))
+        for name in (method, f"{method}-plain")
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name, method",
+    [
+        ("zero0", "muon"),
+        ("zero1", "muon"),
+        ("zero2_offload", "muon"),
+        ("dpo-fresh", "dpo"),
+        ("released-fresh", "released"),
+    ],
+)
+def test_a_whole_run_under_zero_matches_the_plain_run(root, name, method):
+    assert_same_curves(root / name, root / f"{method}-plain", 1e-4, KEYS)
+
+
+@pytest.mark.parametrize("name", ["frozen", "bf16-zero1", "bf16-zero3"])
+def test_frozen_weights_stay_bit_identical_under_zero(root, name):
+    before, after = weights(root / "base/best"), weights(root / name / "latest")
+    same = {key for key in before if torch.equal(before[key], after[key])}
+    assert same == {key for key in before if ".layers.0." in key or "norm" in key}
