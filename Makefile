@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: train test test-gpu lint
 
 train: .venv/installed
 	$(BIN)/python train.py
 
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-gpu: .venv/installed-dev
+	LLAMATRAIN_GPU_TESTS=1 $(BIN)/python -m pytest tests/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-# One token per character, 0.8M parameters, 2,000 steps of 12 x 64 tokens.
+# Muon on a small new model: one token per character, 0.8M parameters, 2,000 steps of 12 x 64 tokens.
 # Give --data.train and --data.eval.
 model:
   dim: 128
@@ -15,8 +15,8 @@ train:
   log_every: 100
   eval_every: 500
 optim:
-  lr: 2.0e-3
-  schedule: wsd
-  warmup_steps: 100
-  decay_steps: 800
+  name: muon
+  lr: 3.0e-3
+  schedule: linear
+  warmup_steps: 50
   betas: [0.9, 0.99]
