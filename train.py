@@ -3,7 +3,6 @@
 import gc
 import sys
 from collections.abc import Sequence
-from contextlib import closing
 
 from config.arguments import RunArguments
 from config.checks import check_training
@@ -20,11 +19,8 @@ def main(
 ) -> None:
     start_logging()
     with reported():
-        flags = without_local_rank(sys.argv[1:] if argv is None else argv) or [
-            "--config",
-            "quickstart",
-        ]
-        args = parse_arguments(flags, prog, __doc__)
+        flags = without_local_rank(sys.argv[1:] if argv is None else argv)
+        args = parse_arguments(flags or ["--config", "quickstart"], prog, __doc__)
         fill_from_command(args)
         deepspeed = DeepSpeedFile(args.deepspeed_config) if args.deepspeed_config else None
         if deepspeed:
@@ -53,12 +49,13 @@ def run(args: RunArguments, deepspeed: DeepSpeedFile | None, stops: StopWatch, v
         stop = None
         while job := prepare_job(args, deepspeed, folder, ranks, stops):
             summary.open_run(job)
-            with closing(trainer_class(job)) as trainer:
-                stop = trainer.train()
+            trainer = trainer_class(job)
+            stop = trainer.train()
             if stop or trainer.finished or trainer.state.step == args.train.stop_at_step:
                 summary.close_run(job, trainer.state, trainer.finished, stop, verbs)
                 break
             # It paused to release frozen weights, which takes a new optimizer: resume.
+            trainer.close()
             del job, trainer
             gc.collect()
             folder.take_up_latest()

@@ -45,22 +45,24 @@ def main() -> None:
     args = parser.parse_args()
     text = args.text.read_text(encoding="utf-8") if args.text else "".join(topics.values())
 
-    print("| Text | First start | Second start | Peak anonymous memory | Share of bare speed |")
-    bare = 0.0
+    print("| Text | First start | Second start | Anonymous memory | Bare tokenizer | Our share |")
     for megabytes in args.megabytes:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "corpus.txt")
             write_corpus(path, text.splitlines(keepends=True), megabytes * 10**6)
-            bare = bare or bare_speed(args.tokenizer, path)
+            bare = bare_speed(args.tokenizer, path)
             flags = ["--data.train", str(path), "--data.tokenizer", args.tokenizer]
             command = [sys.executable, "cli.py", "inspect", *flags]
             environment = os.environ | {"HF_DATASETS_CACHE": folder}
             first, second = (measure(command, environment) for _ in range(2))
+        whole, added = (
+            megabytes * 1e6 / bare / s for s in (first.seconds, first.seconds - second.seconds)
+        )
         print(
             f"| {megabytes} MB | {first.seconds:.1f} s | {second.seconds:.1f} s "
-            f"| {first.anonymous / 1e9:.2f} GB | {megabytes * 1e6 / first.seconds / bare:.0%} |"
+            f"| {first.anonymous / 1e9:.2f} GB | {bare / 1e6:.2f} MB/s "
+            f"| {whole:.0%} as a whole process, {added:.0%} less a second start |"
         )
-    print(f"The bare tokenizer: {bare / 1e6:.2f} MB/s. Our times are whole processes.")
 
 
 if __name__ == "__main__":

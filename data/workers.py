@@ -15,7 +15,7 @@ from config.errors import UserError
 from data.corpus import Item
 from data.encoding import Encoded, Encoder
 
-JOB_CHARS = 2**18
+JOB_CHARS = 2**19
 _encoder: Encoder  # A worker's own.
 
 

@@ -23,11 +23,11 @@ def infinite_gradient(rank, steps):
         if output.requires_grad:
             output.register_hook(lambda grad: torch.full_like(grad, torch.inf))
 
-    def train_step(trainer):
+    def train_step(trainer, indices):
         if not (is_rank(rank) and trainer.state.step + 1 in steps):
-            return original(trainer)
+            return original(trainer, indices)
         with trainer.model.model.layers[0].register_forward_hook(poison):
-            return original(trainer)
+            return original(trainer, indices)
 
     with patch.object(SFTrainer, "train_step", train_step):
         yield

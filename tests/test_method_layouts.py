@@ -53,7 +53,7 @@ def root(tmp_path_factory, chats):
     for method in METHODS:
         ok(run(method, f"{method}-plain"))
         ok(run(method, method, None, "--train.stop_at_step 1"))
-        for config, stop in (("zero2", 4), ("zero3", 6), ("zero3", 7)):
+        for config, stop in (("zero2", 2), ("zero2", 4), ("zero3", 6), ("zero3", 7)):
             jobs[f"{method}-{stop}"] = run(method, method, config, "--train.stop_at_step", stop)
     for config in ("zero0", "zero1", "zero2_offload"):
         jobs[config] = run("muon", config, config)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from tqdm import tqdm
 
 from data.batches import collate
 from data.examples import Examples, Indices
@@ -54,6 +55,10 @@ def training_sample(examples: Examples) -> Examples:
 def _hands(module: nn.Module, examples: Examples, size: int, ranks: Ranks) -> Iterator[Indices]:
     passes = passes_needed(len(examples), ranks.size, size)
     module.eval()
-    if passes:
-        yield from deal(np.arange(len(examples)), examples.lengths, ranks.rank, ranks.size, passes)
+    indices = np.arange(len(examples))
+    hands = deal(indices, examples.lengths, ranks.rank, ranks.size, passes) if passes else []
+    # With disable=None, the bar is for terminals only.
+    yield from tqdm(
+        hands, "Measuring", leave=False, delay=3, disable=None if ranks.is_first else True
+    )
     module.train()

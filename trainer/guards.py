@@ -39,7 +39,6 @@ def has_diverged(loss: float, state: TrainState) -> bool:
 
 
 def count_step(state: TrainState, loss: float, skipped: bool, most_bad: int) -> None:
-    state.skipped_steps += skipped
     state.bad_streak = state.bad_streak + 1 if skipped or has_diverged(loss, state) else 0
     if state.bad_streak >= most_bad:
         raise failure(state, loss, skipped)

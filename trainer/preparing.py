@@ -83,11 +83,8 @@ def _freeze(
     model: Llama, args: RunArguments, steps: int, folder: RunFolder, added_tokens: bool
 ) -> set[str]:
     """Freeze what the options choose or, once its step has come, return it as released."""
-    frozen, until, start = (
-        choose_frozen(model, args.freeze),
-        args.freeze.until_step,
-        folder.start,
-    )
+    frozen = choose_frozen(model, args.freeze)
+    until, start = args.freeze.until_step, folder.start
     if until and not frozen:
         raise UserError(
             "--freeze.until_step is given, but no other --freeze option freezes anything"

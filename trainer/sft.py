@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from config.logs import log
-from data.examples import Examples
+from data.examples import Examples, Indices
 from data.order import Order, deal, passes_needed
 from model.weights import fill
 from optim.groups import build_optimizer, parameter_groups
@@ -29,6 +30,19 @@ from trainer.objectives import build_objective
 from trainer.progress import Progress
 from trainer.state import TrainState
 from trainer.stops import STOPS, Stop
+
+
+class Outcome(NamedTuple):
+    """What the ranks agree on after a step."""
+
+    means: dict[str, float]  # The objective's.
+    grad_norm: float
+    stop: Stop | None
+    save_by_clock: bool
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
 
 
 class SFTrainer:
@@ -55,8 +69,8 @@ class SFTrainer:
             self.state.loss_scale = None
         self.schedule = build_schedule(job.args.optim, job.run.steps)
         self.scheduler = build_scheduler(self.optimizer, self.schedule, self.state.step)
-        self.objective = build_objective(job, self.module)
         self.saved_at = time.monotonic()
+        self.objective = build_objective(job, self.module)
 
     # The loop
 
@@ -64,49 +78,46 @@ class SFTrainer:
         """Train to the end, or to a stop, which is returned."""
         if self.ranks.device.type == "cpu":
             keep_freed_memory()
-        progress = Progress(self.state.step, self.job.run.steps, self.ranks.is_first)
+        args, state = self.args, self.state
+        pauses = args.stop_at_step, self.job.args.freeze.until_step
+        save_intervals = args.save_every, args.save_every_epochs * self.order.steps_per_epoch
+        progress = Progress(state.step, self.job.run.steps, self.ranks.is_first)
         with closing(progress), self.job.stops.listening():
-            if self.state.step == 0:
+            if state.step == 0:
                 self.report(self.position() | self.evaluate(), progress)
             while True:
-                line, stop, save_is_due = self.train_step()
+                began, indices = time.perf_counter(), self.order.step(state.step + 1)
+                outcome = self.train_step(indices)
+                line = self.advance(indices, outcome, time.perf_counter() - began)
                 progress.advance(line)
-                step, at_end = self.state.step, self.state.step == self.job.run.steps
-                if at_end or _every(self.args.eval_every, step):
-                    line |= self.evaluate()
-                if (
-                    "sample_loss" in line
-                    or "skipped_records" in line
-                    or _every(self.args.log_every, step)
-                ):
-                    self.report(line, progress)
-                skipped = "skipped_records" in line
-                guards.count_step(self.state, line["train_loss"], skipped, self.args.max_bad_steps)
 
-                pauses = (self.args.stop_at_step, self.job.args.freeze.until_step)
-                leaving = self.finished or bool(stop) or step in pauses
-                is_best = "eval_loss" in line and self.state.stale_evals == 0
-                if leaving or is_best or save_is_due:
+                evaluating = state.step == self.job.run.steps or self.due(args.eval_every)
+                if evaluating:
+                    line |= self.evaluate()
+                if evaluating or outcome.skipped or self.due(args.log_every):
+                    self.report(line, progress)
+                guards.count_step(state, line["train_loss"], outcome.skipped, args.max_bad_steps)
+
+                leaving = self.finished or bool(outcome.stop) or state.step in pauses
+                is_best = "eval_loss" in line and state.stale_evals == 0
+                if leaving or is_best or outcome.save_by_clock or self.due(*save_intervals):
                     self.save_if_sound(line, leaving)
                 if leaving:
-                    return None if self.finished else stop
+                    return None if self.finished else outcome.stop
 
     @property
     def finished(self) -> bool:
         out_of_patience = 0 < self.args.early_stopping <= self.state.stale_evals
         return out_of_patience or self.state.step == self.job.run.steps
 
-    def train_step(self) -> tuple[Metrics, Stop | None, bool]:
-        """One update. Also what the ranks then agree on: whether to stop, and whether to save."""
-        began, state, examples = time.perf_counter(), self.state, self.job.data.train
-        indices = self.order.step(state.step + 1)
-        count, tokens = (
-            self.objective.count(examples, indices),
-            int(examples.lengths[indices].sum()),
-        )
-        hands = deal(indices, examples.lengths, self.ranks.rank, self.ranks.size, self.passes)
+    def due(self, *intervals: int | None) -> bool:
+        return any(self.state.step % interval == 0 for interval in intervals if interval)
 
-        total = torch.zeros(len(self.objective.names), device=self.ranks.device)
+    def train_step(self, indices: Indices) -> Outcome:
+        examples, ranks, names = self.job.data.train, self.ranks, self.objective.names
+        count = self.objective.count(examples, indices)
+        hands = deal(indices, examples.lengths, ranks.rank, ranks.size, self.passes)
+        total = torch.zeros(len(names), device=ranks.device)
         for number, hand in enumerate(hands, 1):
             sums = self.objective.sums(self.module, examples, hand)
             total += sums.detach()
@@ -116,31 +127,33 @@ class SFTrainer:
         with warnings.catch_warnings(action="ignore"):  # It objects if the first update is skipped.
             self.scheduler.step()
 
-        # The step's one wait for the device.
-        by_clock = 0 < 60 * self.args.save_every_minutes < time.monotonic() - self.saved_at
-        votes = torch.tensor([by_clock, *self.job.stops.votes()]).to(
-            total.device, non_blocking=True
-        )
-        shared = self.ranks.sum(torch.cat([votes, total / count]))
-        norm, by_clock, *rest = torch.cat([grad_norm[None], shared]).tolist()
-        stops, (loss, *others) = rest[: len(STOPS)], rest[len(STOPS) :]
+        overdue = 0 < 60 * self.args.save_every_minutes < time.monotonic() - self.saved_at
+        votes = torch.tensor([overdue, *self.job.stops.votes()])
+        shared = ranks.sum(torch.cat([votes.to(ranks.device, non_blocking=True), total / count]))
+        norm, overdue, *rest = torch.cat([grad_norm[None], shared]).tolist()  # The step's one wait.
+        stop = next((stop for stop, voters in zip(STOPS, rest, strict=False) if voters), None)
+        return Outcome(dict(zip(names, rest[len(STOPS) :], strict=True)), norm, stop, bool(overdue))
 
+    def advance(self, indices: Indices, outcome: Outcome, seconds: float) -> Metrics:
+        """Move the state past a step. Returns the step's line of metrics."""
+        state, examples, means = self.state, self.job.data.train, dict(outcome.means)
+        tokens, loss = int(examples.lengths[indices].sum()), means.pop("loss")
         state.step, state.tokens = state.step + 1, state.tokens + tokens
         state.epoch = state.step / self.order.steps_per_epoch
         state.train_loss, state.eval_loss = loss if math.isfinite(loss) else None, None
-        lr = (self.job.args.optim.lr or 0) * self.schedule(state.step)
-        line = self.position() | {"lr": lr, "train_loss": loss, "grad_norm": norm}
-        line |= zip(self.objective.names[1:], others, strict=True)
-        line["tokens_per_second"] = tokens / (time.perf_counter() - began)
-        if not math.isfinite(norm):
-            line["skipped_steps"] = state.skipped_steps + 1
+
+        line = self.position()
+        line["lr"] = (self.job.args.optim.lr or 0) * self.schedule(state.step)
+        line |= {"train_loss": loss, **means, "grad_norm": outcome.grad_norm}
+        line["tokens_per_second"] = tokens / seconds
+        if outcome.skipped:
+            state.skipped_steps += 1
+            line["skipped_steps"] = state.skipped_steps
             line["skipped_records"] = examples.places(indices)
         if state.loss_scale:
             line["loss_scale"] = state.loss_scale
-            self.scaling.adjust(state, overflowed=not math.isfinite(norm))
-        intervals = (self.args.save_every, self.args.save_every_epochs * self.order.steps_per_epoch)
-        save_is_due = bool(by_clock) or any(_every(interval, state.step) for interval in intervals)
-        return line, next((s for s, n in zip(STOPS, stops, strict=True) if n), None), save_is_due
+            self.scaling.adjust(state, overflowed=outcome.skipped)
+        return line
 
     def evaluate(self) -> Metrics:
         state, data = self.state, self.job.data
@@ -265,7 +278,3 @@ class SFTrainer:
 
     def close(self) -> None:
         """Let go of the device's memory."""
-
-
-def _every(interval: int | None, step: int) -> bool:
-    return bool(interval) and step % (interval or 1) == 0
