@@ -1,5 +1,6 @@
 """The keys of a DeepSpeed file that work here. Any other is refused, so none is ignored."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -109,7 +110,7 @@ def check_keys(name: str, tree: Any) -> None:
             whole = not any(known.startswith(f"{block}.") for known in RULES)
             faults.append(f"{block if whole else key} is not supported; remove it")
         elif not RULES[key][0](value):
-            faults.append(f"{key} is {value}, but must be {RULES[key][1]}")
+            faults.append(f"{key} is {json.dumps(value)}, but must be {RULES[key][1]}")
     if "scheduler" in tree and not faults:
         faults += _scheduler_faults(tree["scheduler"])
     stage = leaves.get("zero_optimization.stage", 0)

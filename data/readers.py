@@ -146,7 +146,11 @@ def _table_records(path: Path) -> Iterator[Record]:
         header_line, first = next(top, (0, ""))
         separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
         separator = max(separators, key=lambda s: len(next(csv.reader([first], delimiter=s))))
-        rows = csv.reader(chain([first], lines), delimiter=separator, strict=True)
+        # A header typed as "a, b" shows that a space belongs to the separator, not to the text.
+        spaced = 0 < first.count(separator) == first.count(f"{separator} ")
+        rows = csv.reader(
+            chain([first], lines), delimiter=separator, skipinitialspace=spaced, strict=True
+        )
         line, found = header_line, False
         try:
             header = next(rows)

@@ -129,6 +129,8 @@ def test_an_untidy_table_reads_like_a_clean_one(tmp_path):
         [{"prompt": "a, b", "response": "x"}, {"prompt": "c", "response": "y;z"}],
     )
     assert inspect(tmp_path / "untidy.CSV") == inspect(clean)
+    (tmp_path / "spaced.csv").write_text('id, prompt, response\n1, "a, b", x\n2, c, y;z\n')
+    assert inspect(tmp_path / "spaced.csv") == inspect(clean)
 
 
 def test_no_cell_is_retyped(tmp_path):
