@@ -23,7 +23,7 @@ class WithinDocuments:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if _has_flash_kernel(q):
-            # Before torch 2.13 the kernel's wrapper does not promise grouped queries.
+            # torch 2.11's wrapper has no switch for grouped queries.
             if (group := q.shape[1] // k.shape[1]) > 1:
                 k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
             ends, longest = self.boundaries, max(self.lengths)

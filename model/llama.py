@@ -35,7 +35,8 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        # Under autocast, Qwen3's queries and keys must stay in the type of the values.
+        return functional.rms_norm(x, x.shape[-1:], self.weight.type_as(x), self.eps).type_as(x)
 
 
 class Attention(nn.Module):
