@@ -20,6 +20,8 @@ with redirect_stdout(sys.stderr):  # Its logger keeps the stream that it finds a
 
 # This op is compiled on first use on a CPU: half a minute, and an error with no compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# It says this of Muon, which the tests here cover on every stage.
+utils.logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
 
 
 def supports_fp16() -> bool:
