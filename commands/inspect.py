@@ -13,8 +13,8 @@ from config.arguments import InspectArguments, RunArguments
 from config.defaults import default_seq_len
 from config.errors import UserError
 from config.logs import log
-from data.encoding import Example
 from data.examples import Examples
+from data.lengths import Example
 from data.splits import Splits, find_corpora, hold_out, load_examples
 from data.summary import cautions, describe, losses_to_length
 from trainer.loading import open_source, open_tokenizer

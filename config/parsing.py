@@ -39,7 +39,10 @@ def parse_arguments(
     known = own | {key: (group, spec) for key, group, spec in options(args)}
 
     flags = _read_flags(argv, prog, about, known, (*own, *shown))
-    values = _read_file(flags.pop("config"), known) if "config" in flags else {}
+    file = flags.pop("config", None)
+    values = _read_file(file, known) if file else {}
+    if verb and file and (Path(file).expanduser().parent / "run.json").is_file():
+        values["model.source"] = str(Path(file).absolute().parent)  # Not what the run started from.
     if "train.epochs" in flags:
         values.pop("train.max_steps", None)  # It would override the flag.
     for key, value in (values | flags).items():

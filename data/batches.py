@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.encoding import Example
+from data.lengths import Example
 
 # Every rank must make the same number of passes. One with no example left reads this.
 FILLER = Example(np.zeros(1, np.int32), 1, [], 0, False, False, 0, "")

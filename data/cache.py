@@ -20,8 +20,9 @@ from transformers import PreTrainedTokenizerFast
 from config.errors import UserError
 from config.logs import log
 from data.corpus import Corpus
-from data.encoding import Encoder, Example, fit_to_length
+from data.encoding import Encoder
 from data.examples import Examples
+from data.lengths import Example, fit_to_length
 from data.sources import cache_folder
 from data.workers import encode_all
 

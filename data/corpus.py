@@ -11,9 +11,9 @@ import xxhash
 
 from config.errors import UserError
 from data.messages import Conversation
-from data.pairs import Pair
+from data.pairs import Pair, is_pair
 from data.readers import is_running_text, read_blocks, read_records
-from data.schemas import Fields, is_pair, read_record
+from data.schemas import Fields, read_record
 
 PIECE_CHARS = 2**13
 # No tokenizer in use joins a word to the white space after it. Before a space is safest.

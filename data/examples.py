@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from data.encoding import Example
+from data.lengths import Example
 
 Indices = NDArray[np.int64]
 

@@ -27,6 +27,7 @@ BLOCK_CHARS = 2**20
 class Record(NamedTuple):
     where: str  # "FILE, line N"
     columns: list[tuple[str, Any]]
+    from_table: bool = False  # Then every value is text.
 
 
 class Spelled(float):
@@ -166,7 +167,7 @@ def _table_records(path: Path) -> Iterator[Record]:
                         f"around each cell that holds a {separator!r}"
                     )
                 row += [""] * (len(header) - len(row))
-                yield Record(where, list(zip(header, row, strict=False)))
+                yield Record(where, list(zip(header, row, strict=False)), from_table=True)
                 line, found = header_line + rows.line_num, True
         except csv.Error as error:
             raise UserError(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from datasets import Dataset
 from helpers import (
     assert_same_curves,
     assert_same_weights,
+    call,
     chat_records,
     evaluate,
     inspect,
@@ -23,6 +25,7 @@ from helpers import (
 from peft import LoraConfig, PeftModel, get_peft_model
 from references import labelled, load, summed_loss
 from safetensors.torch import load_file
+from test_files import write_table
 from test_records import A, Q, turn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
@@ -375,3 +378,61 @@ def test_a_longer_context_is_saved_in_the_config(tmp_path, chats, base, flags, r
     assert total.item() / count == pytest.approx(
         metrics(tmp_path / "run")[-1]["eval_loss"], abs=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "record, named",
+    [
+        ({"ask": "2+2?", "chosen": "4", "rejected": "5"}, "--data.prompt_field"),
+        (
+            {"prompt": [turn("system", "S"), Q], "chosen": [Q, A], "rejected": [Q, B]},
+            "prompt of its own",
+        ),
+        ({"system": "S", "chosen": [Q, A], "rejected": [turn("user", "R?"), A]}, "share no prompt"),
+    ],
+)
+def test_a_pair_never_loses_its_prompt(tmp_path, record, named):
+    assert named in refused("inspect --data.train", write_jsonl(tmp_path / "a.jsonl", [record]))
+
+
+def test_message_lists_in_a_tables_cells_are_read_as_messages(tmp_path):
+    records = [{"prompt": [Q], "chosen": [A], "rejected": [B]}]
+    expected = inspect(write_jsonl(tmp_path / "a.jsonl", records))
+    assert inspect(write_table(tmp_path / "a.csv", records)) == expected
+
+
+def test_a_start_that_saved_nothing_leaves_no_stale_base(tmp_path, chats, base):
+    command = tiny_run(chats, tmp_path / "run", LORA, "--train.max_steps 1 --model.source")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SFTrainer, "train_step", lambda *args: signal.default_int_handler(2, None))
+        assert call(command, min(base.glob("step-*"))).code == 130
+    ok(command, base / "latest")
+    torch.testing.assert_close(weights(tmp_path / "run/base"), weights(base / "latest"))
+    ok("export --config", tmp_path / "run/config.yaml", "--to", tmp_path / "out")
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert not torch.equal(weights(tmp_path / "out")[name], weights(base / "latest")[name])
+
+
+def test_a_reward_model_is_neither_frozen_at_zero_nor_asked_about_half_a_text(tmp_path, pairs):
+    command = tiny_run(pairs, tmp_path / "run", "--task reward --train.max_steps 1")
+    assert "at zero" in refused(command, "--freeze.head")
+    ok(command)
+    data = write_jsonl(tmp_path / "long.jsonl", [{"prompt": "Q?", "response": "long " * 30}])
+    assert "would mislead" in refused(
+        "score --data.seq_len 60 --data.eval", data, "--model.source", tmp_path / "run"
+    )
+
+
+@pytest.mark.parametrize(
+    "settings, named",
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"r": 3}, "does not fit"),
+    ],
+)
+def test_an_adapter_that_would_merge_wrongly_is_refused(tmp_path, base, settings, named):
+    get_peft_model(load(base / "best")[0], LoraConfig()).save_pretrained(tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    assert named in refused("generate --prompt a --model.source", tmp_path)

@@ -66,6 +66,10 @@ def prepare_job(
     if origin.source and args.lora.rank:
         writer = AdapterWriter.over(origin.source, writer, args.lora, folder.path)
         add_adapters(model, args.lora, writer.embeddings)
+    if config.reward and args.freeze.head and not (origin.source and origin.source.config.reward):
+        raise UserError(
+            "--freeze.head would keep a new reward head at zero, so nothing could learn"
+        )
     saved = [name for name, p in model.named_parameters() if p.requires_grad]
     released = _freeze(model, args, steps, folder, added_tokens)
     job = Job(
@@ -73,7 +77,7 @@ def prepare_job(
     )
     check_disk(job)
     folder.claim(run, args.train.keep_last)
-    ranks.on_first(f"writing in {folder.path}", writer.prepare)
+    ranks.on_first(f"writing in {folder.path}", lambda: writer.prepare(bool(folder.start)))
     if folder.start:
         changes.say_changes(run, folder.start.run, folder.start.state.step)
     return job

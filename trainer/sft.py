@@ -99,7 +99,7 @@ class SFTrainer:
                 guards.count_step(state, line["train_loss"], outcome.skipped, args.max_bad_steps)
 
                 leaving = self.finished or bool(outcome.stop) or state.step in pauses
-                is_best = "eval_loss" in line and state.stale_evals == 0
+                is_best = state.eval_loss is not None and state.eval_loss == state.best_eval_loss
                 if leaving or is_best or outcome.save_by_clock or self.due(*save_intervals):
                     self.save_if_sound(line, leaving)
                 if leaving:
@@ -170,7 +170,7 @@ class SFTrainer:
             state.start_eval_loss = state.eval_loss
         elif sound and (state.best_eval_loss is None or loss < state.best_eval_loss):
             state.best_eval_loss, state.stale_evals = loss, 0
-        else:
+        elif state.step > (self.job.args.freeze.until_step or 0):  # Stop early only once released.
             state.stale_evals += 1
         return line
 

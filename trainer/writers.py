@@ -31,7 +31,7 @@ class ModelWriter:
     tokenizer: PreTrainedTokenizerFast
     stop_ids: list[int]
 
-    def prepare(self) -> None:
+    def prepare(self, resuming: bool) -> None:
         """Write what all of a run's checkpoints share."""
 
     def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
@@ -86,8 +86,8 @@ class AdapterWriter(ModelWriter):
         facts = args, embeddings, base, base.tensors().fingerprint(), kept_at
         return cls(config, whole.tokenizer, whole.stop_ids, *facts)
 
-    def prepare(self) -> None:
-        if not self.kept_at:
+    def prepare(self, resuming: bool) -> None:
+        if not self.kept_at or (resuming and self.kept_at.exists()):
             return
         draft = self.kept_at.with_name(f".partial-{BASE_FOLDER}")
         draft.mkdir()
@@ -95,10 +95,8 @@ class AdapterWriter(ModelWriter):
         own = self.base.config
         config = replace(self.config, vocab_size=own.vocab_size, reward=own.reward)
         write_config(draft, config, torch.float32, self._token_ids())
-        if self.kept_at.exists():
-            shutil.rmtree(draft)
-        else:
-            draft.rename(self.kept_at)
+        shutil.rmtree(self.kept_at, ignore_errors=True)  # Of a start that saved nothing.
+        draft.rename(self.kept_at)
 
     def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
         self._write_tokenizer(folder)

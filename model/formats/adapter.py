@@ -16,7 +16,7 @@ from model.formats.config_json import read_config
 from model.formats.source import ModelSource
 from model.formats.tensors import EMBEDDING, HEAD, StoredTensors
 from model.lora import LINEAR_LAYERS, lora_targets, peft_config
-from model.weights import Stored
+from model.weights import Stored, empty_model
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_FILE, BASE_FOLDER = "base.json", "base"
@@ -85,11 +85,20 @@ class AdapterSource(ModelSource):
                 f"the adapter {self.name} was trained on another base than {self.base.name}; "
                 "give its own with --model.base"
             )
-        for key in adapter.shapes:
-            module, is_lora, _ = key.removeprefix(PREFIX).partition(".lora_")
-            linear = is_lora and module.endswith(LINEAR_LAYERS) and f"{module}.weight" in base
-            if not (linear or module in (EMBEDDING, HEAD, "score.weight")):
-                raise UserError(f"the adapter {self.name} holds {key}, which is not supported")
+        shapes = {name: tuple(p.shape) for name, p in empty_model(self.config).named_parameters()}
+        shapes.setdefault(HEAD, shapes[EMBEDDING])
+        for name in [
+            name for name in shapes if name.removesuffix(".weight").endswith(LINEAR_LAYERS)
+        ]:
+            (rows, columns), rank = shapes[name], self._peft["r"]
+            shapes[name.replace(".weight", ".lora_A.weight")] = rank, columns
+            shapes[name.replace(".weight", ".lora_B.weight")] = rows, rank
+        for key, shape in adapter.shapes.items():
+            if shapes.get(key.removeprefix(PREFIX)) != shape:
+                raise UserError(
+                    f"the adapter {self.name} holds {key} of shape {list(shape)}, "
+                    f"which does not fit its base {self.base.name}"
+                )
         return Adapted(base, adapter, self._peft["lora_alpha"] / self._peft["r"])
 
     def to_continue(self, args: LoraArguments) -> Stored:
@@ -108,6 +117,9 @@ class AdapterSource(ModelSource):
     def _read_config(self, args: ModelArguments) -> LlamaConfig:
         self._peft, ours = self._json(ADAPTER_CONFIG), self._json(BASE_FILE)
         variants = [key for key in VARIANTS if self._peft.get(key)]
+        # PiSSA and its like change the base as they start.
+        if (start := self._peft.get("init_lora_weights", True)) not in (True, False, "gaussian"):
+            variants.append(f"init_lora_weights {start}")
         if variants or self._peft.get("peft_type") != "LORA":
             kind = variants[0] if variants else self._peft.get("peft_type")
             raise UserError(f"the adapter {self.name} uses {kind}; only plain LoRA is supported")
@@ -121,7 +133,8 @@ class AdapterSource(ModelSource):
             self.base = self._open_base(args.base or recorded or "")
         except UserError as error:
             raise UserError(
-                f"the base of the adapter {self.name} must be given with --model.base: {error}"
+                f"the base of the adapter {self.name} is not usable at {args.base or recorded}; "
+                "say where it is with --model.base"
             ) from error
         if ours:
             return read_config(ours["config"], self.name)

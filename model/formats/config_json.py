@@ -38,7 +38,12 @@ def read_config(raw: dict[str, Any], source: str) -> LlamaConfig:
         raise refuse(f"has rope scaling of type {kind}; supported are {', '.join(ROPE_KEYS)}")
     if (raw | rope).get("partial_rotary_factor", 1) not in (1, None):
         raise refuse("has a partial_rotary_factor, which is not supported")
-    slides = family == "mistral" or (family != "llama" and raw.get("use_sliding_window"))
+    # Qwen's layers slide from max_window_layers on.
+    late_layers = raw.get("num_hidden_layers", 0) > raw.get("max_window_layers", 28)
+    sliding = "sliding_attention" in raw["layer_types"] if raw.get("layer_types") else late_layers
+    slides = family == "mistral" or (
+        family != "llama" and raw.get("use_sliding_window") and sliding
+    )
     biased = family in ("llama", "qwen3") and raw.get("attention_bias", False)
     try:
         scaling = {key: rope[key] for key in ROPE_KEYS[kind]}

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -55,9 +56,10 @@ class ModelSource:
         for file in [*self._stored.files, *filter(None, index)]:
             usual = WEIGHT_FILES[file.suffix != ".safetensors"]
             link = folder / (usual if self.is_state_dict else file.name)
-            try:
-                link.hardlink_to(file.resolve())
-            except OSError:  # Another file system.
+            if file.suffix == ".safetensors":  # torch.save would write through a link.
+                with suppress(OSError):  # Another file system.
+                    link.hardlink_to(file.resolve())
+            if not link.exists():
                 shutil.copyfile(file, link)
 
     @cached_property
