@@ -71,7 +71,7 @@ def outcome(folder: Path) -> tuple[bytes, list[dict[str, float]]]:
 
 
 def soak(path: str, kills: int, root: Path, rng: random.Random) -> str:
-    steps, killed, unbroken = STEPS_PER_KILL * (kills + 2), root / path, root / f"{path}-unbroken"
+    steps, killed, unbroken = STEPS_PER_KILL * (kills + 4), root / path, root / f"{path}-unbroken"
     inside_saves = 0
     with (root / f"{path}.log").open("w") as log:
         for _ in range(kills):

@@ -92,6 +92,7 @@ class SFTrainer:
                 progress.advance(line)
 
                 evaluating = state.step == self.job.run.steps or self.due(args.eval_every)
+                best_before = state.best_eval_loss
                 if evaluating:
                     line |= self.evaluate()
                 if evaluating or outcome.skipped or self.due(args.log_every):
@@ -99,7 +100,7 @@ class SFTrainer:
                 guards.count_step(state, line["train_loss"], outcome.skipped, args.max_bad_steps)
 
                 leaving = self.finished or bool(outcome.stop) or state.step in pauses
-                is_best = state.eval_loss is not None and state.eval_loss == state.best_eval_loss
+                is_best = state.best_eval_loss != best_before
                 if leaving or is_best or outcome.save_by_clock or self.due(*save_intervals):
                     self.save_if_sound(line, leaving)
                 if leaving:
