@@ -48,3 +48,16 @@ def no_room(rank, step, largest):
 
     with patch.object(SFTrainer, "save", save):
         yield
+
+
+@contextmanager
+def fp16_overflow(rank, steps):
+    """DeepSpeed refuses fp16 on a CPU that is slow at it, but its arithmetic works there."""
+    from trainer.zero import deepspeed
+
+    accelerator = deepspeed.get_accelerator()
+    with (
+        patch.object(accelerator, "is_fp16_supported", lambda: True),
+        infinite_gradient(rank, steps),
+    ):
+        yield

@@ -20,6 +20,7 @@ from helpers import (
 from trainer.files import checksum
 
 STAGES = ["zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
+FP16_STAGES = ["zero0", "zero2", "zero3"]
 # At this rate a step moves a weight of 1.0 by far less than bf16 can show.
 SLOW_BF16 = (
     "--train.precision bf16 --optim.lr 1e-4 --optim.schedule constant --optim.warmup_steps 0"
@@ -54,6 +55,9 @@ def runs(root, chats):
             short(name, config, "--train.precision bf16"),
             ["infinite_gradient", 1, [3]],
         )
+    for config in FP16_STAGES:
+        command = short(f"half-{config}", config, "--train.precision fp16")
+        faulty[f"half-{config}"] = (command, ["fp16_overflow", 1, [3]])
     always = ["infinite_gradient", 0, [3, 4, 5, 6]]
     faulty["always"] = (short("always", "zero2", "--train.max_bad_steps 3"), always)
     for rank in (0, 1):
@@ -115,6 +119,13 @@ def test_an_infinite_gradient_on_one_rank_skips_the_same_update_everywhere(runs,
 @pytest.mark.parametrize("config", ["zero0", "zero1", "zero2", "zero3"])
 def test_an_infinite_gradient_is_skipped_in_bf16_too(runs, root, config):
     assert_same_curves(root / f"inf16-{config}", root / "inf-plain", 3e-2)
+
+
+@pytest.mark.parametrize("config", FP16_STAGES)
+def test_fp16_skips_an_overflow_and_halves_its_scale(runs, root, config):
+    assert_same_curves(root / f"half-{config}", root / "inf-plain", 1e-2)
+    scales = [line["loss_scale"] for line in metrics(root / f"half-{config}")[1:]]
+    assert scales == [2**16] * 3 + [2**15] * 3
 
 
 def test_a_skipped_step_changes_no_weight_and_names_its_records(runs, root, chats):
