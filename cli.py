@@ -19,12 +19,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     # As Python does for a script: installed, the modules lie below llamatrain/, under no own name.
     sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
     from config import arguments
-    from config.errors import UserError, reported
+    from config.errors import UserError, as_process, reported
     from config.logs import start_logging
     from config.parsing import parse_arguments, without_local_rank
 
+    if argv is None:
+        return as_process(lambda: main(sys.argv[1:]))
     prog = "llamatrain" if __package__ else "python cli.py"
-    verb, *flags = without_local_rank(sys.argv[1:] if argv is None else argv) or ["--help"]
+    verb, *flags = without_local_rank(argv) or ["--help"]
     if verb in ("-h", "--help"):
         print(f"usage: {prog} VERB [--OPTION VALUE ...]\n")
         print(*(f"  {name:10}{about}" for name, about in VERBS.items()), sep="\n")

@@ -8,7 +8,7 @@ from config.arguments import RunArguments
 from config.checks import check_training
 from config.deepspeed_file import DeepSpeedFile
 from config.defaults import fill_from_command, rank_count
-from config.errors import reported
+from config.errors import as_process, reported
 from config.logs import start_logging
 from config.parsing import parse_arguments, without_local_rank
 from trainer.stops import StopWatch
@@ -66,4 +66,4 @@ def run(args: RunArguments, deepspeed: DeepSpeedFile | None, stops: StopWatch, v
 
 
 if __name__ == "__main__":
-    main()
+    as_process(main)

@@ -12,12 +12,20 @@ import faults
 import torch
 from helpers import call
 
-plan = Path(sys.argv[1])
-torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-results = {}
-for name, (command, fault) in json.loads(plan.read_text()).items():
-    print(f"job {name}", flush=True)
-    with getattr(faults, fault[0])(*fault[1:]) if fault else nullcontext():
-        results[name] = call(command)
-plan.with_suffix(f".{os.environ['RANK']}").write_text(json.dumps(results))
-torch.distributed.destroy_process_group()
+from config.errors import as_process
+
+
+def main():
+    plan = Path(sys.argv[1])
+    torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    results = {}
+    for name, (command, fault) in json.loads(plan.read_text()).items():
+        print(f"job {name}", flush=True)
+        with getattr(faults, fault[0])(*fault[1:]) if fault else nullcontext():
+            results[name] = call(command)
+    plan.with_suffix(f".{os.environ['RANK']}").write_text(json.dumps(results))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+as_process(main)
