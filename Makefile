@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-gpu lint
+.PHONY: train bench test test-gpu lint
 
 train: .venv/installed
 	$(BIN)/python train.py
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.compare $(if $(DATA),--data $(DATA)) $(ARGS)
 
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-gpu: .venv/installed-dev
-	LLAMATRAIN_GPU_TESTS=1 $(BIN)/python -m pytest tests/test_gpu.py
+	LLAMATRAIN_GPU_TESTS=1 $(BIN)/python -m pytest -n 4 --dist loadgroup tests/test_gpu.py
+	$(BIN)/python -m benchmarks.compare --works gpu --repeats 1
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

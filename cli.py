@@ -8,6 +8,7 @@ from importlib import import_module
 VERBS = {
     "train": "Pretrain a new LLaMA, or fine-tune one.",
     "inspect": "Show exactly what would be trained from --data.train.",
+    "plan": "Show a training command's steps, tokens and memory, without running it.",
     "evaluate": "Measure a model's loss on --data.eval.",
     "generate": "Continue a text, or answer a message.",
     "score": "Give each record of --data.eval a reward model's score.",

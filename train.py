@@ -5,12 +5,12 @@ import sys
 from collections.abc import Sequence
 
 from config.arguments import RunArguments
-from config.checks import check_training
 from config.deepspeed_file import DeepSpeedFile
-from config.defaults import fill_from_command, rank_count
-from config.errors import as_process, reported
+from config.defaults import rank_count
+from config.errors import UserError, as_process, reported
 from config.logs import start_logging
 from config.parsing import parse_arguments, without_local_rank
+from config.settling import settle
 from trainer.stops import StopWatch
 
 
@@ -21,11 +21,12 @@ def main(
     with reported():
         flags = without_local_rank(sys.argv[1:] if argv is None else argv)
         args = parse_arguments(flags or ["--config", "quickstart"], prog, __doc__)
-        fill_from_command(args)
-        deepspeed = DeepSpeedFile(args.deepspeed_config) if args.deepspeed_config else None
-        if deepspeed:
-            deepspeed.adopt_into(args, rank_count())
-        check_training(args)
+        if not args.data.train:
+            raise UserError(
+                "--data.train is missing: name a file, a folder or a hub data set. "
+                "For a first try with no data, use --config quickstart"
+            )
+        deepspeed = settle(args, rank_count())
         if exit_code := run(args, deepspeed, StopWatch(args.train.time_limit_minutes), verbs):
             sys.exit(exit_code)
 

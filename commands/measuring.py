@@ -14,7 +14,8 @@ from data.splits import find_corpora, hold_out, load_examples
 from data.summary import losses_to_length
 from model.formats.source import ModelSource
 from model.llama import Llama
-from trainer.hardware import DTYPES, choose_micro_batch_size, choose_precision
+from trainer.fitting import measuring_batch_size
+from trainer.hardware import DTYPES, choose_precision
 from trainer.loading import find_checkpoint, load_model, open_tokenizer
 from trainer.ranks import Ranks, alone
 
@@ -56,5 +57,5 @@ def set_up(args: RunArguments, source: ModelSource, pairs: bool | None) -> Bench
     args.train.precision = choose_precision(args.train.precision, ranks.device)
     model = load_model(source, tokenizer, ranks.device, torch.float32)
     model.autocast_dtype = None if args.train.precision == "fp32" else DTYPES[args.train.precision]
-    size = args.train.micro_batch_size or choose_micro_batch_size(args, config, examples, ranks)
+    size = args.train.micro_batch_size or measuring_batch_size(examples.lengths, ranks.device.type)
     return Bench(model, examples, size, ranks)

@@ -48,8 +48,10 @@ class ModelArguments:
     base: str | None = option(
         None, "Where the base model is now, if the source is an adapter and its base has moved."
     )
-    activation_checkpointing: bool = option(
-        False, "Recompute each block in the backward pass: less memory, about a third more time."
+    activation_checkpointing: bool | None = option(
+        None,
+        "Recompute each block in the backward pass: less memory, about a third more time. "
+        "Default: only if the run would not fit without.",
     )
 
 
@@ -112,11 +114,15 @@ class TrainArguments:
     micro_batch_size: int | None = option(
         None,
         "Examples in one forward pass; changes memory and speed, never the result. "
-        "Default: estimated from the model and the examples' lengths.",
+        "Default: as many as fit and still gain speed; see the plan verb.",
         least=1,
     )
     precision: Precision = option(
         "auto", "auto is bf16 where the hardware is fast at it, else fp32. Master weights are fp32."
+    )
+    compile: bool | None = option(
+        None,
+        "Compile the blocks and the loss. Default: for a long run in bf16 on a GPU.",
     )
     log_every: int = option(10, "Steps between lines of metrics.jsonl.", least=1)
     eval_every: int | None = option(
@@ -317,8 +323,24 @@ class ExportArguments:
     dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "Type of the written weights.")
 
 
+@dataclass
+class PlanArguments:
+    """The hardware to plan for, and the output"""
+
+    also_reads = ("",)
+    devices: int = option(1, "GPUs, or CPU ranks, over all nodes.", least=1)
+    memory_gb: float | None = option(
+        None, "Each device's memory, as on its label. Default: this machine's.", above=0
+    )
+    hardware: Literal["gpu", "cpu"] | None = option(
+        None, "gpu or cpu. Default: gpu if memory_gb is given, else what this machine has."
+    )
+    json: bool = option(False, "Print one JSON object.")
+
+
 VERB_ARGUMENTS: dict[str, Any] = {
     "inspect": InspectArguments,
+    "plan": PlanArguments,
     "evaluate": EvaluateArguments,
     "generate": GenerateArguments,
     "score": ScoreArguments,

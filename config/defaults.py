@@ -22,6 +22,10 @@ def rank_count() -> int:
     return int(os.environ["WORLD_SIZE"]) if under_launcher() else 1
 
 
+def ranks_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
 def fill_shape(model: ModelArguments) -> None:
     """Complete the shape of a model that no config.json describes."""
     model.dim = model.dim or 256
@@ -34,21 +38,17 @@ def fill_shape(model: ModelArguments) -> None:
     check_shape(model)
 
 
-def fill_from_command(args: RunArguments) -> None:
+def fill_from_command(args: RunArguments, ranks: int) -> None:
     """Fill in what the command alone decides, and make its paths hold from any folder."""
-    if not args.data.train:
-        raise UserError(
-            "--data.train is missing: name a file, a folder or a hub data set. "
-            "For a first try with no data, use --config quickstart"
-        )
     if args.model.source is None:
         fill_shape(args.model)
         args.data.tokenizer = args.data.tokenizer or "bytes"
     if args.lora.rank:
         args.lora.alpha = args.lora.alpha or 2.0 * args.lora.rank
-    if args.deepspeed or under_launcher():
+    if args.deepspeed or under_launcher() or ranks > 1:
         args.deepspeed_config = args.deepspeed_config or "zero2"
-    name = re.sub(r"[^\w-]+", "", Path(args.data.train[0]).name.partition(".")[0]) or "run"
+    first = Path(args.data.train[0] if args.data.train else "")
+    name = re.sub(r"[^\w-]+", "", first.name.partition(".")[0]) or "run"
     args.output_dir = os.path.abspath(os.path.expanduser(args.output_dir or f"checkpoints/{name}"))
 
     args.resume_from = args.resume_from and os.path.abspath(os.path.expanduser(args.resume_from))
@@ -56,7 +56,7 @@ def fill_from_command(args: RunArguments) -> None:
     for key in PATH_KEYS:
         if settings[key] not in (None, "bytes", "builtin"):
             args.assign(key, _absolute(settings[key]))
-    args.data.train = [_absolute(name) for name in args.data.train]
+    args.data.train = args.data.train and [_absolute(name) for name in args.data.train]
     args.data.eval = args.data.eval and [_absolute(name) for name in args.data.eval]
 
 

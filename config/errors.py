@@ -26,7 +26,7 @@ OUT_OF_MEMORY = """out of memory. These options help, and leave the result as it
   --model.activation_checkpointing      recompute activations in the backward pass
   --deepspeed_config zero3              under a launcher: share the model out among the ranks
   --deepspeed_config zero3_offload      keep the weights and the optimizer in the host's memory
-A shorter --data.seq_len helps too, but makes it another run."""
+A shorter --data.seq_len helps too, but makes it another run. The plan verb finds what fits."""
 
 
 def first_line(error: BaseException) -> str:

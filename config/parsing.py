@@ -159,6 +159,8 @@ def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:
 def _expected(hint: Any) -> str:
     if get_origin(hint) is Literal:
         return "{" + ",".join(get_args(hint)) + "}"
+    if get_args(hint) and get_origin(get_args(hint)[0]) is Literal:
+        return _expected(get_args(hint)[0])
     if hint == NUMBERS:
         return "a list of whole numbers, such as '[0,1]'"
     if get_origin(hint) is tuple:

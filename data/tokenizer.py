@@ -25,8 +25,8 @@ PROBE = "It's 2 o'clock:\n\tnaïve  café, ﬁ 東京 🦙"
 def load_tokenizer(name: str, corpus: Corpus | None = None) -> PreTrainedTokenizerFast:
     if name == "bytes":
         return _wrap(_byte_tokenizer(), BOS, EOS)
-    if name.startswith("bpe:"):
-        return _wrap(_trained_bpe(name, corpus), BOS, EOS)
+    if size := bpe_size(name):
+        return _wrap(_trained_bpe(name, size, corpus), BOS, EOS)
     path = Path(name).expanduser()
     if (path / "tokenizer.model").is_file() and not any(path.glob("tokenizer*.json")):
         path = path / "tokenizer.model"
@@ -43,6 +43,16 @@ def load_tokenizer(name: str, corpus: Corpus | None = None) -> PreTrainedTokeniz
     for key in ("is_local", "local_files_only"):
         tokenizer.init_kwargs.pop(key, None)
     return tokenizer
+
+
+def bpe_size(name: str) -> int | None:
+    """The tokens that a name such as bpe:4096 asks for."""
+    if not name.startswith("bpe:"):
+        return None
+    size = name.removeprefix("bpe:")
+    if not size.isdecimal() or not 258 <= int(size) <= 2**20:
+        raise UserError(f"--data.tokenizer is {name}, but the size must be from 258 to {2**20}")
+    return int(size)
 
 
 def check_extends(tokenizer: PreTrainedTokenizerFast, own: PreTrainedTokenizerFast) -> bool:
@@ -89,10 +99,7 @@ def _byte_tokenizer() -> Tokenizer:
     return _byte_level(models.BPE(vocabulary, []), split_words=False)
 
 
-def _trained_bpe(name: str, corpus: Corpus | None) -> Tokenizer:
-    size = name.removeprefix("bpe:")
-    if not size.isdecimal() or not 258 <= int(size) <= 2**20:
-        raise UserError(f"--data.tokenizer is {name}, but the size must be from 258 to {2**20}")
+def _trained_bpe(name: str, size: int, corpus: Corpus | None) -> Tokenizer:
     if corpus is None:
         raise UserError(f"--data.tokenizer {name} is trained on --data.train, which is missing")
     key = xxhash.xxh3_128_hexdigest(f"{size} {corpus.content_hash()}".encode())
@@ -102,7 +109,7 @@ def _trained_bpe(name: str, corpus: Corpus | None) -> Tokenizer:
             log.info("Training a tokenizer of %s tokens", size)
             backend = _byte_level(models.BPE(), split_words=True)
             trainer = trainers.BpeTrainer(
-                vocab_size=int(size) - 2,
+                vocab_size=size - 2,
                 initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
                 show_progress=False,
             )
@@ -110,7 +117,7 @@ def _trained_bpe(name: str, corpus: Corpus | None) -> Tokenizer:
             backend.save(str(path.with_suffix(".partial")))
             os.replace(path.with_suffix(".partial"), path)
     backend = Tokenizer.from_file(str(path))
-    if (found := backend.get_vocab_size() + 2) < int(size):
+    if (found := backend.get_vocab_size() + 2) < size:
         log.warning("the data has too little variety for %s; it gave %d tokens", name, found)
     return backend
 

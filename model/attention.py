@@ -22,7 +22,9 @@ class WithinDocuments:
     boundaries: Tensor  # [documents + 1], int32, on the device
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if _has_flash_kernel(q):
+        equal = len(set(self.lengths)) == 1
+        # Full windows may get cuDNN's faster kernel, which is built anew for each shape.
+        if _has_flash_kernel(q) and not (equal and self.lengths[0] % 256 == 0):
             # torch 2.11's wrapper has no switch for grouped queries.
             if (group := q.shape[1] // k.shape[1]) > 1:
                 k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
@@ -30,7 +32,7 @@ class WithinDocuments:
             out = varlen_attn(q, k, v, ends, ends, longest, longest, window_size=(-1, 0))
             assert isinstance(out, Tensor)
             return out
-        if len(set(self.lengths)) == 1:
+        if equal:
             rows = (x.unflatten(0, (len(self.lengths), -1)) for x in (q, k, v))
             return _attend(*rows).flatten(0, 1)
         documents = zip(*(x[None].split(list(self.lengths), 1) for x in (q, k, v)), strict=True)
@@ -59,8 +61,8 @@ class KeyValueCache:
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool = True) -> Tensor:
     """Attention on [documents, tokens, heads, head_dim]."""
     group = q.shape[2] // k.shape[2]
-    if q.is_cuda and group > 1:
-        # With grouped queries, CUDA in fp32 would fall back to a kernel of quadratic memory.
+    if q.is_cuda and group > 1 and not _has_flash_kernel(q):
+        # With grouped queries, CUDA would fall back to a kernel of quadratic memory.
         k, v, group = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2), 1
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=group > 1)

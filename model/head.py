@@ -1,16 +1,40 @@
 """The language-model head, which never holds all logits at once."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 # Logits in one chunk: enough rows for an efficient matrix product, and no more.
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+
+
+def chunk_rows(vocab_size: int, device: str) -> int:
+    rows = max(CHUNK_LOGITS[device] // vocab_size, 1)
+    return rows - rows % 128 or rows
+
+
+def softmax_in_place(logits: Tensor, ids: Tensor) -> Tensor:
+    """Turn logits into probabilities, and return the logarithm of those of `ids`, in fp32."""
+    scores = logits.float()
+    torch.log_softmax(scores, -1, out=scores)
+    picked = scores.gather(1, ids)
+    logits.copy_(scores.exp_())
+    return picked
+
+
+class Kernels(NamedTuple):
+    dtype: torch.dtype  # Of the matrix products.
+    softmax: Callable[[Tensor, Tensor], Tensor]
 
 
 class Head(nn.Linear):
     """The loss runs inside this module's forward because that is when ZeRO-3 gathers its weight."""
+
+    def __init__(self, dim: int, vocab_size: int) -> None:
+        super().__init__(dim, vocab_size, bias=False)
+        self.softmax: Callable[[Tensor, Tensor], Tensor] = softmax_in_place
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None, each: bool = False) -> Tensor:
         """The summed loss of `targets`, or `each` one's log-probability; with none, the logits."""
@@ -19,10 +43,11 @@ class Head(nn.Linear):
         device = hidden.device.type
         autocast = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if autocast else self.weight.dtype
+        inputs = hidden, self.weight, targets, Kernels(dtype, self.softmax)
         if each or not torch.is_grad_enabled():
-            log_probabilities = LogProbabilities.apply(hidden, self.weight, targets, dtype)
+            log_probabilities = LogProbabilities.apply(*inputs)
             return log_probabilities if each else -log_probabilities.sum()
-        return SummedLoss.apply(hidden, self.weight, targets, dtype)
+        return SummedLoss.apply(*inputs)
 
 
 class SummedLoss(torch.autograd.Function):
@@ -30,9 +55,11 @@ class SummedLoss(torch.autograd.Function):
     are at hand. They are then neither stored nor computed again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dtype: Any) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernels: Kernels
+    ) -> Tensor:
         scores, *ctx.gradients = _in_chunks(
-            hidden, weight, targets, dtype, ctx.needs_input_grad[:2]
+            hidden, weight, targets, kernels, ctx.needs_input_grad[:2]
         )
         return -scores.sum()
 
@@ -46,50 +73,57 @@ class LogProbabilities(torch.autograd.Function):
     """Each token's factor is known only later, so the backward pass computes the logits again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dtype: Any) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernels: Kernels
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weight, targets)
-        ctx.dtype = dtype
-        return _in_chunks(hidden, weight, targets, dtype, (False, False))[0]
+        ctx.kernels = kernels
+        return _in_chunks(hidden, weight, targets, kernels, (False, False))[0]
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets = ctx.saved_tensors
         wanted, factors = ctx.needs_input_grad[:2], -grad_outputs[0]
-        return *_in_chunks(hidden, weight, targets, ctx.dtype, wanted, factors)[1:], None, None
+        return *_in_chunks(hidden, weight, targets, ctx.kernels, wanted, factors)[1:], None, None
 
 
 def _in_chunks(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
-    dtype: torch.dtype,
+    kernels: Kernels,
     wanted: tuple[bool, bool],
     factors: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The targets' log-probabilities and, where `wanted`, the gradients of `hidden` and `weight`
     for the sum of the tokens' losses, each times its factor. All three are fp32."""
-    hidden, weight = hidden.to(dtype), weight.to(dtype)
+    hidden, weight = hidden.to(kernels.dtype), weight.to(kernels.dtype)
     grad_hidden = torch.empty_like(hidden, dtype=torch.float32) if wanted[0] else None
     grad_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
     log_probabilities = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
-    rows = max(CHUNK_LOGITS[hidden.device.type] // len(weight), 1)
+    rows = chunk_rows(len(weight), hidden.device.type)
     buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
     for start in range(0, len(hidden), rows):
         span = slice(start, start + rows)
         chunk, ids = hidden[span], targets[span, None]
         logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])  # [rows, vocabulary]
-        scores = logits.float()
-        torch.log_softmax(scores, -1, out=scores)
-        log_probabilities[span] = scores.gather(1, ids)
-        if not any(wanted):
-            continue
+        log_probabilities[span] = kernels.softmax(logits, ids)
         # The gradient of the logits is softmax - one_hot.
-        scores.exp_().scatter_(1, ids, log_probabilities[span].expm1())
-        grad_logits = logits.copy_(scores if factors is None else scores.mul_(factors[span, None]))
+        grad_logits = logits.scatter_(1, ids, log_probabilities[span].expm1().type_as(logits))
         if grad_hidden is not None:
             grad_hidden[span] = grad_logits @ weight
-        if grad_weight is not None and dtype == torch.float32:
-            grad_weight.addmm_(grad_logits.T, chunk)
-        elif grad_weight is not None:
-            grad_weight += grad_logits.T @ chunk
+        if grad_weight is not None:
+            weighted = chunk if factors is None else (chunk * factors[span, None]).type_as(chunk)
+            _add_product(grad_weight, grad_logits.T, weighted)
+    if grad_hidden is not None and factors is not None:
+        grad_hidden *= factors[:, None]
     return log_probabilities[:, 0], grad_hidden, grad_weight
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right

@@ -53,12 +53,13 @@ class Attention(nn.Module):
             for _ in "qk"
         )
 
-    def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        heads = (len(x), -1, self.head_dim)  # [tokens, heads, head_dim]
-        q = rotate(self.q_norm(self.q_proj(x).view(heads)), rotation)
-        k = rotate(self.k_norm(self.k_proj(x).view(heads)), rotation)
-        v = self.v_proj(x).view(heads)
-        return self.o_proj(attend(q, k, v).flatten(1))
+    def forward(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each as [tokens, heads, head_dim]."""
+        q, k, v = (
+            project(x).unflatten(1, (-1, self.head_dim))
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        return rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation), v
 
 
 class FeedForward(nn.Module):
@@ -80,42 +81,61 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps)
         self.mlp = FeedForward(config)
 
-    def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, attend)
+    def forward(self, x: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
+        attended = attend(*self.before_attention(x, rotation)).flatten(1)
+        if rows is not None:
+            x, attended = x.index_select(0, rows), attended.index_select(0, rows)
+        return self.after_attention(x, attended)
+
+    # These halves treat each token alone, so they compile once for all lengths.
+
+    def before_attention(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        return self.self_attn(self.input_layernorm(x), rotation)
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.self_attn.o_proj(attended)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: LlamaConfig, recompute: bool) -> None:
+    def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.recompute = recompute
+        self.recompute = False  # Set for activation checkpointing.
         self.rotary = Rotary(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm = RMSNorm(config.dim, config.norm_eps)
 
-    def forward(self, input_ids: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        attends: Sequence[Attend],
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        """The hidden states of `rows`, or of all tokens. The last block finishes no others."""
         x = self.embed_tokens(input_ids)  # [tokens, dim]
         rotation = self.rotary(positions)
         for block, attend in zip(self.layers, attends, strict=True):
+            inputs = x, rotation, attend, rows if block is self.layers[-1] else None
             if self.recompute and torch.is_grad_enabled():
-                x = checkpoint(block, x, rotation, attend, use_reentrant=False)
+                x = checkpoint(block, *inputs, use_reentrant=False)
             else:
-                x = block(x, rotation, attend)
+                x = block(*inputs)
         return self.norm(x)
 
 
 class Llama(nn.Module):
-    def __init__(self, config: LlamaConfig, activation_checkpointing: bool = False) -> None:
+    def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.config = config
         # Set to compute in half precision on fp32 weights.
         self.autocast_dtype: torch.dtype | None = None
-        self.model = Decoder(config, activation_checkpointing)
+        self.model = Decoder(config)
         if config.reward:
             self.score = nn.Linear(config.dim, 1, bias=False)
         else:
-            self.lm_head = Head(config.dim, config.vocab_size, bias=False)
+            self.lm_head = Head(config.dim, config.vocab_size)
         self.tie_head()
 
     def tie_head(self) -> None:
@@ -130,10 +150,11 @@ class Llama(nn.Module):
         attends = [WithinDocuments(batch.lengths, batch.boundaries)] * self.config.n_layers
         device = batch.input_ids.device.type
         with torch.autocast(device, self.autocast_dtype, enabled=bool(self.autocast_dtype)):
-            hidden = self.model(batch.input_ids, batch.positions, attends)
+            rows = batch.boundaries[1:].long() - 1 if self.config.reward else batch.scored
+            hidden = self.model(batch.input_ids, batch.positions, attends, rows)
             if self.config.reward:
-                return self.score(hidden.index_select(0, batch.boundaries[1:] - 1))[:, 0].float()
-            scores = self.lm_head(hidden.index_select(0, batch.scored), batch.targets, per_document)
+                return self.score(hidden)[:, 0].float()
+            scores = self.lm_head(hidden, batch.targets, per_document)
         if not per_document:
             return scores
         owners = torch.searchsorted(batch.boundaries[1:].long(), batch.scored, right=True)

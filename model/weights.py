@@ -22,10 +22,10 @@ class Stored(Protocol):
     def fingerprint(self) -> str: ...
 
 
-def empty_model(config: LlamaConfig, activation_checkpointing: bool = False) -> Llama:
+def empty_model(config: LlamaConfig) -> Llama:
     """A model on the meta device: shapes, and no memory."""
     with torch.device("meta"):
-        return Llama(config, activation_checkpointing)
+        return Llama(config)
 
 
 def fill(model: Llama, weights: Weights, device: torch.device, dtype: torch.dtype) -> Llama:

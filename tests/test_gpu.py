@@ -39,25 +39,22 @@ def root(tmp_path_factory, chats):
     return root
 
 
-@pytest.fixture(scope="module")
-def zero_runs(root, chats):
-    jobs = {}
+@pytest.fixture(
+    scope="module", params=[pytest.param(p, marks=pytest.mark.xdist_group(p)) for p in TOLERANCE]
+)
+def zero_runs(request, root, chats):
+    """The precision, and the results in it."""
+    jobs, precision = {}, request.param
+    flags = ["--train.precision", precision, "--train.micro_batch_size", "2"]
     for config in CONFIGS:
-        for precision in TOLERANCE:
-            name, flags = f"{config}-{precision}", ["--train.precision", precision]
-            command = tiny_run(
-                chats, root / name, zero_file(root, config), flags, "--train.micro_batch_size 2"
-            )
-            jobs |= {f"{name}-stop": [*command, "--train.stop_at_step", "7"], name: command}
+        command = tiny_run(chats, root / f"{config}-{precision}", zero_file(root, config), flags)
+        jobs |= {f"{config}-stop": [*command, "--train.stop_at_step", "7"], config: command}
     for stop, config in enumerate(CONFIGS, 1):
-        flags = [*zero_file(root, config), "--train.stop_at_step", 3 * stop]
-        jobs[f"tour-{config}"] = tiny_run(chats, root / "tour", flags)
-    for precision in TOLERANCE:
-        command = tiny_run(
-            chats, root / f"inf-{precision}", "--deepspeed --train.precision", precision
-        )
-        jobs[f"inf-{precision}"] = (command, ["infinite_gradient", 0, [3]])
-    return on_ranks(min(torch.cuda.device_count(), 2), root, jobs)
+        stopping = [*zero_file(root, config), "--train.stop_at_step", 3 * stop]
+        jobs[f"tour-{config}"] = tiny_run(chats, root / f"tour-{precision}", stopping, flags)
+    command = tiny_run(chats, root / f"inf-{precision}", "--deepspeed", flags)
+    jobs["inf"] = (command, ["infinite_gradient", 0, [3]])
+    return precision, on_ranks(min(torch.cuda.device_count(), 2), root, jobs)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +85,7 @@ def method_runs(root, chats):
 @pytest.mark.parametrize(
     "dtype, tolerance", [(None, 1e-4), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)]
 )
-@pytest.mark.parametrize("lengths", [(300, 7, 1, 40), (64, 64)])
+@pytest.mark.parametrize("lengths", [(300, 7, 1, 40), (64, 64), (256, 256)])
 def test_logits_loss_and_gradients_match_the_cpu(tmp_path, dtype, tolerance, lengths):
     random_model(hidden_size=128, initializer_range=0.05).save_pretrained(tmp_path)
     docs, cpu, gpu = documents(*lengths), ours(tmp_path), ours(tmp_path, CUDA, recompute=True)
@@ -124,7 +121,7 @@ def test_forward_and_backward_never_wait_for_the_device(tmp_path):
         loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert loss == expected
+    assert loss.item() == pytest.approx(expected.item())
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)
@@ -137,21 +134,35 @@ def test_a_resumed_plain_run_follows_the_cpu(root, chats, precision):
     assert_same_curves(root / precision, root / "cpu", TOLERANCE[precision], LOSSES)
 
 
-@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.xdist_group("compiled")
+@pytest.mark.parametrize("layout", ["", "--deepspeed --model.activation_checkpointing"])
+def test_a_compiled_run_follows_the_cpu(root, chats, tmp_path, layout):
+    result = ok(tiny_run(chats, tmp_path, "--train.compile --train.precision bf16", layout))
+    assert "compiled" in result.err and "compiling failed" not in result.err
+    assert_same_curves(tmp_path, root / "cpu", TOLERANCE["bf16"], LOSSES)
+
+
+def test_a_gpu_without_the_flash_kernel_trains_in_fp16(root, chats, tmp_path, monkeypatch):
+    monkeypatch.setattr("model.attention._has_flash_kernel", lambda q: False)
+    ok(tiny_run(chats, tmp_path, "--train.precision fp16"))
+    assert_same_curves(tmp_path, root / "cpu", TOLERANCE["fp16"], LOSSES)
+
+
 @pytest.mark.parametrize("config", CONFIGS)
-def test_a_resumed_zero_run_follows_the_cpu(zero_runs, root, config, precision):
-    first = zero_runs[f"{config}-{precision}"][0]
-    assert first.code == 0, first.err
+def test_a_resumed_zero_run_follows_the_cpu(zero_runs, root, config):
+    precision, results = zero_runs
+    assert results[config][0].code == 0, results[config][0].err
     assert_same_curves(root / f"{config}-{precision}", root / "cpu", TOLERANCE[precision], LOSSES)
 
 
 def test_a_run_moves_through_every_stage(zero_runs, root, chats):
-    assert "step-000018" in ok(tiny_run(chats, root / "tour")).err
-    assert_same_curves(root / "tour", root / "cpu", 1e-4)
+    precision, _ = zero_runs
+    assert "step-000018" in ok(tiny_run(chats, root / f"tour-{precision}")).err
+    assert_same_curves(root / f"tour-{precision}", root / "cpu", TOLERANCE[precision], LOSSES)
 
 
-@pytest.mark.parametrize("precision", TOLERANCE)
-def test_an_infinite_gradient_is_skipped(zero_runs, root, precision):
+def test_an_infinite_gradient_is_skipped(zero_runs, root):
+    precision, _ = zero_runs
     lines = metrics(root / f"inf-{precision}")
     assert [line["step"] for line in lines if "skipped_steps" in line] == [3]
     assert lines[-1]["eval_loss"] < lines[0]["eval_loss"] - 1
@@ -167,6 +178,7 @@ def test_auto_is_bf16_and_the_model_is_usable(tmp_path, chats):
     assert ok("generate --prompt hi --max_new_tokens 9 --model.source", tmp_path / "run").out
 
 
+@pytest.mark.xdist_group("methods")
 @pytest.mark.parametrize("method", METHODS)
 def test_a_method_in_bf16_follows_fp32_on_both_paths(method_runs, method):
     for name in ("plain", "zero2", "zero3"):

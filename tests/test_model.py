@@ -42,7 +42,8 @@ ROPES = {
 def ours(folder, device=CPU, recompute=False):
     source = ModelSource(str(folder), ModelArguments())
     stored = source.tensors()
-    model = empty_model(source.config, recompute)
+    model = empty_model(source.config)
+    model.model.recompute = recompute
     return fill(model, lambda name, _: stored(name), device, torch.float32)
 
 

@@ -21,6 +21,7 @@ FREE = (
     "model.activation_checkpointing",
     "train.micro_batch_size",
     "train.precision",
+    "train.compile",
     "train.log_every",
     "train.eval_every",
     "train.save",
@@ -44,8 +45,9 @@ def keep_earlier_choices(args: RunArguments, earlier: RunRecord, layout: Layout)
     """Defaults that the run once computed stay as they were."""
     if args.optim.warmup_steps is None:
         args.optim.warmup_steps = earlier.settings["optim.warmup_steps"]
-    if args.train.micro_batch_size is None and layout == earlier.layout:
-        args.train.micro_batch_size = earlier.settings["train.micro_batch_size"]
+    for key in ("train.micro_batch_size", "model.activation_checkpointing"):
+        if args.settings()[key] is None and layout == earlier.layout:
+            args.assign(key, earlier.settings[key])
 
 
 def refuse_other_settings(args: RunArguments, folder: RunFolder) -> None:

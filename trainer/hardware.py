@@ -1,23 +1,18 @@
-"""The settings that depend on the machine: precision and the micro-batch size."""
+"""What depends on the machine: precision, memory and the allocator."""
 
 import ctypes
-import math
 import os
 import platform
+from contextlib import suppress
+from pathlib import Path
 
-import numpy as np
 import psutil
 import torch
 
-from config.arguments import Precision, RunArguments
+from config.arguments import Precision
 from config.errors import UserError
-from data.examples import Examples
-from model.config import LlamaConfig
-from trainer.ranks import Ranks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# More tokens than this in one pass make it no faster.
-ENOUGH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
 def choose_precision(asked: Precision, device: torch.device) -> Precision:
@@ -30,25 +25,14 @@ def choose_precision(asked: Precision, device: torch.device) -> Precision:
     return asked if asked != "auto" else "bf16" if fast else "fp32"
 
 
-def choose_micro_batch_size(
-    args: RunArguments, config: LlamaConfig, examples: Examples, ranks: Ranks
-) -> int:
-    """As many of the longer examples as keep the activations within a quarter of the memory."""
-    if ranks.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(ranks.device).total_memory
-    else:
-        memory = psutil.virtual_memory().total // ranks.size
-    block = 12 * config.dim + 4 * config.ffn_dim
-    if args.model.activation_checkpointing:
-        values = config.n_layers * 2 * config.dim + block
-    else:
-        values = config.n_layers * block
-    per_token = values * (4 if args.train.precision == "fp32" else 3)
-    tokens = min(memory // 4 // per_token, ENOUGH_TOKENS[ranks.device.type])
-    fits = max(tokens // int(np.percentile(examples.lengths, 75)), 1)
-
-    share = math.ceil(args.train.batch_size / ranks.size)
-    return min(ranks.gather(math.ceil(share / math.ceil(share / fits))))
+def device_memory(device: torch.device, neighbours: int) -> int:
+    """The bytes that one rank has. On a CPU, the ranks of a machine share them."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    memory = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # A container's limit.
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory // neighbours
 
 
 def keep_freed_memory() -> None:

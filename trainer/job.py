@@ -7,6 +7,7 @@ from config.deepspeed_file import DeepSpeedFile
 from data.splits import Splits
 from model.llama import Llama
 from model.weights import Weights
+from trainer.memory import Setup
 from trainer.ranks import Ranks
 from trainer.run_folder import RunFolder
 from trainer.state import RunRecord
@@ -18,6 +19,7 @@ from trainer.writers import ModelWriter
 class Job:
     args: RunArguments
     run: RunRecord
+    setup: Setup
     model: Llama  # On the meta device; the trainer fills it from `weights`.
     weights: Weights
     released: set[str]  # Parameters that were frozen in earlier steps.

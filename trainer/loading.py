@@ -65,15 +65,9 @@ def vocabulary_size(tokenizer: PreTrainedTokenizerFast) -> int:
     return max(tokenizer.get_vocab().values()) + 1
 
 
-def fit_config(
-    args: RunArguments, source: ModelSource | None, tokenizer: PreTrainedTokenizerFast
-) -> LlamaConfig:
-    """The model to train: the source's, grown to hold the tokenizer and `seq_len`, or a new one."""
-    tokens, seq_len, reward = (
-        vocabulary_size(tokenizer),
-        args.data.seq_len or 0,
-        args.task == "reward",
-    )
+def fit_config(args: RunArguments, source: ModelSource | None, tokens: int) -> LlamaConfig:
+    """The model to train: the source's, grown to hold `tokens` and `seq_len`, or a new one."""
+    seq_len, reward = args.data.seq_len or 0, args.task == "reward"
     if source is None:
         return replace(LlamaConfig.from_arguments(args.model, tokens, seq_len), reward=reward)
     config = source.config

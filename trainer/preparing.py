@@ -1,28 +1,23 @@
 """From checked arguments to a job: tokenizer, data, model, and the claim on the run folder."""
 
-from dataclasses import replace
-
 from config.arguments import RunArguments
 from config.deepspeed_file import DeepSpeedFile
-from config.defaults import default_seq_len, fill_from_data
+from config.defaults import ranks_on_this_node
 from config.errors import UserError
 from config.logs import log
-from data.splits import find_corpora, load_splits
-from model.formats.tensors import EMBEDDING, HEAD
-from model.freezing import choose_frozen
-from model.llama import Llama
-from model.lora import add_adapters
-from model.weights import empty_model
 from trainer import changes
-from trainer.hardware import choose_micro_batch_size, choose_precision
+from trainer.fitting import as_flags, cheapest, fit
+from trainer.hardware import choose_precision, device_memory
 from trainer.job import Job
-from trainer.loading import fit_config, stop_ids
+from trainer.loading import stop_ids
+from trainer.memory import Demand, Setup
 from trainer.ranks import Ranks
 from trainer.room import check_disk
 from trainer.run_folder import RunFolder
 from trainer.starting import Origin
 from trainer.state import Layout, RunRecord
 from trainer.stops import StopWatch
+from trainer.workload import Skeleton, Workload
 from trainer.writers import AdapterWriter, ModelWriter
 
 
@@ -35,45 +30,41 @@ def prepare_job(
 ) -> Job | None:
     """None if the folder's run has no step left for this command. Completes `args` on the way."""
     changes.refuse_other_settings(args, folder)
-    origin = Origin.find(args, folder)
+    origin = Origin.find(args, folder.start)
     args.train.precision = choose_precision(args.train.precision, ranks.device)
     zero = deepspeed.tree.get("zero_optimization", {}) if deepspeed else None
     layout = Layout(ranks.size, ranks.device.type, args.train.precision, zero)
     if folder.earlier:
         changes.keep_earlier_choices(args, folder.earlier, layout)
 
-    corpus, eval_corpus = find_corpora(args.data, pairs=args.task != "lm")
-    assert corpus
-    chats = corpus.has_chats() or bool(eval_corpus and eval_corpus.has_chats())
-    args.data.seq_len = args.data.seq_len or default_seq_len(chats, origin.context)
-    tokenizer = origin.tokenizer(corpus, chats)
-    data = load_splits(corpus, eval_corpus, tokenizer, args.data)
-    data = replace(data, eval=data.eval.spread(args.train.eval_examples))
-
-    config = fit_config(args, origin.source, tokenizer)
-    steps = fill_from_data(args, len(data.train), config.dim)
-    if not args.train.micro_batch_size:
-        args.train.micro_batch_size = choose_micro_batch_size(args, config, data.train, ranks)
+    work, source = Workload.read(args, origin), origin.source
+    skeleton, data = Skeleton.build(args, work.config, source), work.data
+    demand = Demand(args, skeleton, data.train.lengths, data.train.scored, work.steps)
+    setup = _fit_to_memory(demand, layout, ranks)
     fingerprints = {"train": data.train.fingerprint(), "eval": data.eval.fingerprint()}
-    run = RunRecord(args.settings(), steps, layout, fingerprints, origin.fingerprint())
-    added_tokens = bool(origin.source and config.vocab_size > origin.source.config.vocab_size)
+    run = RunRecord(args.settings(), work.steps, layout, fingerprints, origin.fingerprint())
+    added_tokens = bool(source and work.config.vocab_size > source.config.vocab_size)
     changes.refuse_other_run(run, folder, added_tokens)
-    if _is_done(args, steps, folder):
+    if _is_done(args, work.steps, folder):
         return None
 
-    weights, model = origin.weights(), empty_model(config, args.model.activation_checkpointing)
-    writer = ModelWriter(config, tokenizer, stop_ids(tokenizer, origin.source, chats))
-    if origin.source and args.lora.rank:
-        writer = AdapterWriter.over(origin.source, writer, args.lora, folder.path)
-        add_adapters(model, args.lora, writer.embeddings)
-    if config.reward and args.freeze.head and not (origin.source and origin.source.config.reward):
-        raise UserError(
-            "--freeze.head would keep a new reward head at zero, so nothing could learn"
-        )
-    saved = [name for name, p in model.named_parameters() if p.requires_grad]
-    released = _freeze(model, args, steps, folder, added_tokens)
+    writer = ModelWriter(work.config, work.tokenizer, stop_ids(work.tokenizer, source, work.chats))
+    if source and args.lora.rank:
+        writer = AdapterWriter.over(source, writer, args.lora, folder.path)
     job = Job(
-        args, run, model, weights, released, saved, writer, data, folder, ranks, stops, deepspeed
+        args=args,
+        run=run,
+        setup=setup,
+        model=skeleton.model,
+        weights=origin.weights(),
+        released=_freeze(skeleton, args, work.steps, folder),
+        saved=skeleton.saved,
+        writer=writer,
+        data=data,
+        folder=folder,
+        ranks=ranks,
+        stops=stops,
+        deepspeed=deepspeed,
     )
     check_disk(job)
     folder.claim(run, args.train.keep_last)
@@ -83,26 +74,30 @@ def prepare_job(
     return job
 
 
-def _freeze(
-    model: Llama, args: RunArguments, steps: int, folder: RunFolder, added_tokens: bool
-) -> set[str]:
-    """Freeze what the options choose or, once its step has come, return it as released."""
-    frozen = choose_frozen(model, args.freeze)
-    until, start = args.freeze.until_step, folder.start
-    if until and not frozen:
-        raise UserError(
-            "--freeze.until_step is given, but no other --freeze option freezes anything"
+def _fit_to_memory(demand: Demand, layout: Layout, ranks: Ranks) -> Setup:
+    memory = min(ranks.gather(device_memory(ranks.device, ranks_on_this_node())))
+    setup = fit(demand, Setup(layout.device, layout.ranks, layout.precision, layout.zero), memory)
+    demand.args.train.micro_batch_size = setup.micro_batch_size
+    demand.args.model.activation_checkpointing = setup.recompute
+    if (needed := sum(demand.memory(setup))) > memory:
+        best = cheapest(demand, setup, memory)
+        log.warning(
+            "the run needs about %.1f GB a rank, and has %.1f; %s",
+            *(needed / 1e9, memory / 1e9),
+            f"it would fit with {as_flags(*best)}" if best else "try more devices, or --lora.rank",
         )
+    return setup
+
+
+def _freeze(skeleton: Skeleton, args: RunArguments, steps: int, folder: RunFolder) -> set[str]:
+    """Freeze what the options choose or, once its step has come, return it as released."""
+    until, start = args.freeze.until_step, folder.start
     if until and until >= steps:
         raise UserError(f"--freeze.until_step is {until}, but the run ends at step {steps}")
     if until and start and start.state.step >= until:
-        return frozen
-    if added_tokens and not until and frozen & {EMBEDDING, HEAD}:
-        raise UserError(
-            "tokens are added, so the --freeze options must let embeddings and head train"
-        )
-    for name in frozen:
-        model.get_parameter(name).requires_grad_(False)
+        return skeleton.frozen
+    for name in skeleton.frozen:
+        skeleton.model.get_parameter(name).requires_grad_(False)
     return set()
 
 

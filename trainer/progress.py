@@ -53,4 +53,5 @@ class Progress:
 
 def _training(line: Metrics) -> str:
     speed = line["tokens_per_second"]
-    return f"loss {line['train_loss']:.4f}, lr {line['lr']:.2e}, {speed:,.0f} tokens/s"
+    share = f" ({line['mfu']:.0%} of peak)" if "mfu" in line else ""
+    return f"loss {line['train_loss']:.4f}, lr {line['lr']:.2e}, {speed:,.0f} tokens/s{share}"

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
 
-from config.defaults import under_launcher
+from config.defaults import ranks_on_this_node, under_launcher
 from config.errors import LlamatrainError, RunError, first_line
 from data.workers import usable_cores
 
@@ -80,10 +80,8 @@ def join_ranks(need_group: bool) -> Iterator[Ranks]:
         device, backend = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), "nccl"
         torch.cuda.set_device(device)
     elif "OMP_NUM_THREADS" not in os.environ:  # Each rank would otherwise take every core.
-        neighbours = os.environ.get("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", 1))
-        torch.set_num_threads(
-            max(min(usable_cores() // int(neighbours), torch.get_num_threads()), 1)
-        )
+        cores = usable_cores() // ranks_on_this_node()
+        torch.set_num_threads(max(min(cores, torch.get_num_threads()), 1))
     if owned and under_launcher():
         dist.init_process_group(backend, timeout=PATIENCE)
     elif owned:  # A group of one needs no rendezvous, and keeps DeepSpeed from asking for MPI.

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from config.logs import log
 from data.examples import Examples, Indices
 from data.order import Order, deal, passes_needed
+from model.compiling import compile_model
 from model.weights import fill
 from optim.groups import build_optimizer, parameter_groups
 from optim.schedules import build_schedule, build_scheduler
@@ -28,6 +29,7 @@ from trainer.job import Job
 from trainer.moments import PLAIN_FILE, read_moments
 from trainer.objectives import build_objective
 from trainer.progress import Progress
+from trainer.speed import Meter
 from trainer.state import TrainState
 from trainer.stops import STOPS, Stop
 
@@ -48,14 +50,17 @@ class Outcome(NamedTuple):
 class SFTrainer:
     def __init__(self, job: Job) -> None:
         self.job, self.args, self.ranks, self.model = job, job.args.train, job.ranks, job.model
-        assert self.args.micro_batch_size
-        self.micro_batch_size = self.args.micro_batch_size
+        self.micro_batch_size = job.setup.micro_batch_size
         self.passes = passes_needed(self.args.batch_size, self.ranks.size, self.micro_batch_size)
         self.order = Order(len(job.data.train), self.args.batch_size, job.args.seed)
         self.groups = parameter_groups(job.model, job.args.optim, job.released)
         self.shapes = {name: p.shape for name, p in job.model.named_parameters()}
         self.scaling = guards.LossScaling()
+        self.meter = Meter(job.model, job.data.train, job.args, job.ranks)
+        self.model.model.recompute = job.setup.recompute
         self.module = self.set_up()
+        if job.setup.compiled:
+            compile_model(self.model, job.setup.compiled_blocks)
 
         start = job.folder.start
         self.state = replace(start.state) if start else TrainState()
@@ -146,7 +151,7 @@ class SFTrainer:
         line = self.position()
         line["lr"] = (self.job.args.optim.lr or 0) * self.schedule(state.step)
         line |= {"train_loss": loss, **means, "grad_norm": outcome.grad_norm}
-        line["tokens_per_second"] = tokens / seconds
+        line |= self.meter.read(indices, seconds)
         if outcome.skipped:
             state.skipped_steps += 1
             line["skipped_steps"] = state.skipped_steps

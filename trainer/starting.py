@@ -11,8 +11,9 @@ from data.corpus import Corpus
 from model.formats.adapter import AdapterSource
 from model.formats.source import ModelSource
 from model.weights import Weights, extended, random_weights
+from trainer.checkpoint import Checkpoint
 from trainer.loading import open_folder, open_source, open_tokenizer
-from trainer.run_folder import RUN_FILE, RunFolder
+from trainer.run_folder import RUN_FILE
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,14 @@ class Origin:
     """A resumed run needs only its checkpoint, so it outlives the source that it started from."""
 
     args: RunArguments
-    folder: RunFolder
+    start: Checkpoint | None
     source: ModelSource | None
 
     @classmethod
-    def find(cls, args: RunArguments, folder: RunFolder) -> "Origin":
-        if folder.start:
-            return cls(args, folder, open_folder(str(folder.start.path), args.model))
-        return cls(args, folder, open_source(args.model) if args.model.source else None)
+    def find(cls, args: RunArguments, start: Checkpoint | None) -> "Origin":
+        if start:
+            return cls(args, start, open_folder(str(start.path), args.model))
+        return cls(args, start, open_source(args.model) if args.model.source else None)
 
     @property
     def context(self) -> int | None:
@@ -48,13 +49,13 @@ class Origin:
         # A hub model, or another run's best, may move on or be pruned while this run is under way.
         path = Path(self.args.model.source)
         fixed = path.exists() and not path.is_symlink() and not (path / RUN_FILE).exists()
-        if self.folder.start and self._same("model.source") and not fixed:
-            return self.folder.start.run.source_fingerprint
-        source = open_source(self.args.model) if self.folder.start else self.source
+        if self.start and self._same("model.source") and not fixed:
+            return self.start.run.source_fingerprint
+        source = open_source(self.args.model) if self.start else self.source
         return source.tensors().fingerprint()
 
     def weights(self) -> Weights:
-        if (start := self.folder.start) and not start.resumable:
+        if (start := self.start) and not start.resumable:
             raise UserError(
                 f"{start.path} holds the model only (--train.save model), so it cannot be resumed. "
                 f"Start a new run from it with --model.source {start.path} and another --output_dir"
@@ -66,5 +67,5 @@ class Origin:
         return extended(self.source.tensors(), self.args.seed)
 
     def _same(self, key: str) -> bool:
-        start = self.folder.start
+        start = self.start
         return bool(start and start.run.settings[key] == self.args.settings()[key])

@@ -23,7 +23,9 @@ def open_run(job: Job) -> None:
         "Eval": describe(data.eval) if len(data.eval) else "none",
         "Steps": f"{job.run.steps:,} of {args.train.batch_size} examples ({epochs:.3g} epochs); "
         f"{args.optim.name}, {args.optim.schedule} schedule, peak rate {args.optim.lr:g}",
-        "Layout": f"{job.run.layout}, micro-batch {args.train.micro_batch_size}",
+        "Layout": f"{job.run.layout}, micro-batch {job.setup.micro_batch_size}"
+        + ", activation checkpointing" * job.setup.recompute
+        + ", compiled" * job.setup.compiled,
         "Folder": _near(job.folder.path),
     }
     for name, text in rows.items():

@@ -64,7 +64,6 @@ class AdapterWriter(ModelWriter):
     """A peft adapter, which names its base."""
 
     args: LoraArguments
-    embeddings: bool  # Whether they are trained and saved too.
     base: ModelSource
     fingerprint: str
     kept_at: Path | None  # Where the run keeps the base, if it does.
@@ -74,16 +73,11 @@ class AdapterWriter(ModelWriter):
         cls, source: ModelSource, whole: ModelWriter, args: LoraArguments, run: Path
     ) -> "AdapterWriter":
         base, config = source.base if isinstance(source, AdapterSource) else source, whole.config
-        embeddings = (
-            args.train_embeddings
-            or config.vocab_size > base.config.vocab_size
-            or (isinstance(source, AdapterSource) and source.has_embeddings)
-        )
         # Another run may prune its checkpoint; and peft needs a folder with the right rope in it.
         in_a_run = Path(base.name, STATE_FILE).exists() or Path(base.name, "..", RUN_FILE).exists()
         own_rope = (config.rope_theta, config.rope_scaling) != base.stored_rope
         kept_at = run / BASE_FOLDER if in_a_run or base.is_state_dict or own_rope else None
-        facts = args, embeddings, base, base.tensors().fingerprint(), kept_at
+        facts = args, base, base.tensors().fingerprint(), kept_at
         return cls(config, whole.tokenizer, whole.stop_ids, *facts)
 
     def prepare(self, resuming: bool) -> None:

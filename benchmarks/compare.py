@@ -1,0 +1,163 @@
+"""Speed and memory of train.py and its peers: in turn, in separate processes, on like steps."""
+
+import argparse
+import json
+import os
+import re
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean, median
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.inputs import Inputs, make_inputs
+from benchmarks.measure import Measured, measure
+from benchmarks.works import WORKS, Entrant, Work
+
+WARM_UP = 2  # Steps in which code is compiled and the heap grows.
+# TRL also scores the line break after a reply, and draws its own LoRA matrices.
+LOSS_TOLERANCE = 0.05
+
+
+class Run(NamedTuple):
+    steps: list[dict[str, Any]]  # Each with seconds and loss; ours with tokens and flops too.
+    process: Measured
+
+    @property
+    def seconds(self) -> float:
+        return sum(step["seconds"] for step in self.steps[WARM_UP:])
+
+    @property
+    def peak_gb(self) -> float:
+        return self.steps[-1].get("peak_gb", self.process.resident / 1e9)
+
+    @property
+    def start_up(self) -> float:
+        """All that the process does outside its steps."""
+        return self.process.seconds - sum(step["seconds"] for step in self.steps)
+
+    @property
+    def warm_up(self) -> float:
+        """How much longer the first steps take than later ones."""
+        later = self.seconds / (len(self.steps) - WARM_UP)
+        return sum(step["seconds"] - later for step in self.steps[:WARM_UP])
+
+
+def run_ours(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> Run:
+    flags = (
+        f"--train.batch_size {work.batch_size} --data.seq_len {work.seq_len} --optim.lr {work.lr} "
+        f"--train.precision {work.precision} --lora.rank {work.lora_rank} "
+        f"--task {'dpo' if work.kind == 'pairs' else 'lm'} --optim.schedule constant "
+        "--optim.warmup_steps 0 --optim.weight_decay 0 --optim.betas [0.9,0.999] "
+        f"--data.eval_fraction 0 --train.log_every 1 --train.save none {entrant.flags}"
+    )
+    paths = [
+        "--model.source",
+        inputs.model,
+        "--data.train",
+        str(inputs.ours),
+        "--output_dir",
+        folder,
+    ]
+    process = measure([sys.executable, "train.py", *flags.split(), *paths])
+    steps = []
+    for before, line in pairwise(map(json.loads, Path(folder, "metrics.jsonl").open())):
+        tokens = line["tokens"] - before["tokens"]
+        seconds = tokens / line["tokens_per_second"]
+        own = {"tokens": tokens, "seconds": seconds, "flops": 1e12 * line["tflops"] * seconds}
+        steps.append(line | own | {"loss": line["train_loss"]})
+    return Run(steps, process)
+
+
+def run_peer(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> Run:
+    settings = entrant.settings | {
+        "kind": work.kind,
+        "model": inputs.model,
+        "data": str(inputs.theirs),
+        "lora_rank": work.lora_rank,
+        "output_dir": folder,
+        "learning_rate": work.lr,
+        "bf16": work.precision == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
+    }
+    command = [sys.executable, "-m", "benchmarks.peer", json.dumps(settings)]
+    process = measure(command, os.environ | entrant.environment)
+    return Run([*map(json.loads, re.findall(r"STEP (.*)", process.output))], process)
+
+
+def ceiling(precision: str) -> float:
+    """FLOP/s of a large matrix product, over several in a row."""
+    device, size, count = ("cuda", 8192, 300) if torch.cuda.is_available() else ("cpu", 2048, 10)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    left, right, product = torch.randn(3, size, size, dtype=dtype, device=device)
+    torch.mm(left, right, out=product).sum().item()
+    began = time.perf_counter()
+    for _ in range(count):
+        torch.mm(left, right, out=product)
+    product[0, 0].item()
+    return count * 2 * size**3 / (time.perf_counter() - began)
+
+
+def compare(work: Work, only: str, steps: int, repeats: int, data: Path | None) -> bool:
+    """Print one work's table. Returns whether the losses agree."""
+    entrants = [e for e in work.entrants if e is work.entrants[0] or re.search(only, e.name)]
+    runs: dict[str, list[Run]] = {entrant.name: [] for entrant in entrants}
+    ceilings = []
+    with tempfile.TemporaryDirectory() as root:
+        inputs = make_inputs(work, steps, data, Path(root))
+        for entrant in entrants * repeats:
+            ceilings.append(ceiling(work.precision))
+            run = run_peer if entrant.flags is None else run_ours
+            done = run(work, entrant, inputs, tempfile.mkdtemp(dir=root))
+            runs[entrant.name].append(done)
+            print(f"{entrant.name}: {done.seconds:.1f} s, {done.peak_gb:.2f} GB", file=sys.stderr)
+    print(f"\n{work.about}. Ceiling: {median(ceilings) / 1e9:,.0f} GFLOP/s.\n")
+    return print_table(runs, median(ceilings))
+
+
+def print_table(runs: dict[str, list[Run]], ceiling: float) -> bool:
+    ours, agree = next(iter(runs.values())), True
+    tokens, flops = (sum(s[key] for s in ours[0].steps[WARM_UP:]) for key in ("tokens", "flops"))
+    print(
+        "| Trainer | Tokens/s (each run) | First row over it | Of the ceiling | Peak memory "
+        "| Start-up | Compiling, warm-up | Mean loss |\n" + "|---" * 8 + "|"
+    )
+    for name, own in runs.items():
+        seconds = median(run.seconds for run in own)
+        each = ", ".join(f"{tokens / run.seconds:,.0f}" for run in own)
+        loss, expected = (mean(step["loss"] for step in r[0].steps) for r in (own, ours))
+        agree &= abs(loss / expected - 1) < LOSS_TOLERANCE
+        print(
+            f"| {name} | {tokens / seconds:,.0f} ({each}) "
+            f"| {seconds / median(run.seconds for run in ours):.2f} "
+            f"| {flops / seconds / ceiling:.0%} | {median(run.peak_gb for run in own):.2f} GB "
+            f"| {median(run.start_up for run in own):.0f} s "
+            f"| {own[0].warm_up:.0f} s | {loss:.3f} |",
+            flush=True,
+        )
+    return agree
+
+
+def main() -> None:
+    usual = ["gpu"] if torch.cuda.is_available() else [name for name in WORKS if name != "gpu"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="JSON Lines with question and answer")
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=usual)
+    parser.add_argument("--only", default="", help="a pattern for the trainers after the first")
+    parser.add_argument("--steps", type=int, default=4, help=f"timed, after {WARM_UP} that are not")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    agreed = [
+        compare(WORKS[name], args.only, WARM_UP + args.steps, args.repeats, args.data)
+        for name in args.works
+    ]
+    if not all(agreed):
+        raise SystemExit(f"The mean losses differ by more than {LOSS_TOLERANCE:.0%}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""A work's model and data, with the same examples in the same steps for every trainer."""
+
+import json
+import random
+from itertools import islice
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from benchmarks.works import SMOLLM, Work
+from data.order import Order
+from data.tokenizer import load_tokenizer
+
+TEXT = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore").decode()
+
+
+class Inputs(NamedTuple):
+    model: str
+    ours: Path
+    theirs: Path  # In the order in which llamatrain reads them.
+
+
+def make_inputs(work: Work, steps: int, data: Path | None, folder: Path) -> Inputs:
+    count = steps * work.batch_size
+    if work.kind == "text":
+        ours, records = folder / "text.txt", _windows(folder / "text.txt", count, work.seq_len)
+    else:
+        records = _records(work, count, data)
+        ours = _write(folder / "records.jsonl", records)
+    order = Order(count, work.batch_size, seed=0)
+    ordered = [records[index] for step in range(steps) for index in order.step(step + 1)]
+    model = _random_model(work, folder / "model") if work.shape else SMOLLM
+    return Inputs(model, ours, _write(folder / "ordered.jsonl", ordered))
+
+
+def _records(work: Work, count: int, data: Path | None) -> list[dict[str, Any]]:
+    if data:
+        with data.open(encoding="utf-8-sig") as file:
+            found = [json.loads(line) for line in islice(file, count)]
+        if len(found) < count:
+            raise SystemExit(f"{data} has {len(found)} records, and {count} are needed")
+    else:  # With GSM8K's lengths: about 225 tokens in the template, 58% of them scored.
+        rng = random.Random(0)
+        found = [
+            {"question": _passage(rng, 270), "answer": _passage(rng, 540)} for _ in range(count)
+        ]
+
+    def turn(role: str, index: int, column: str) -> list[dict[str, str]]:
+        return [{"role": role, "content": found[index][column]}]
+
+    # A pair's rejected answer is that to another question.
+    replies = {"completion": 0} if work.kind == "chats" else {"chosen": 0, "rejected": -1}
+    return [
+        {"prompt": turn("user", index, "question")}
+        | {name: turn("assistant", index + shift, "answer") for name, shift in replies.items()}
+        for index in range(count)
+    ]
+
+
+def _passage(rng: random.Random, mean: int) -> str:
+    start = rng.randrange(len(TEXT) // 2)
+    return TEXT[start : start + round(mean * rng.lognormvariate(-0.08, 0.4))].strip()
+
+
+def _windows(path: Path, count: int, length: int) -> list[dict[str, Any]]:
+    """Each token is a byte; the work does not depend on which ids are read."""
+    text = (TEXT * (count * length // len(TEXT) + 1))[: count * length - 1]
+    path.write_text(text)
+    rows = np.array([256, *text.encode()]).reshape(count, length).tolist()
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+def _random_model(work: Work, folder: Path) -> str:
+    tokens = {"bos_token_id": 256, "eos_token_id": 257, "max_position_embeddings": work.seq_len}
+    config = LlamaConfig(**(work.shape or {}), **tokens, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    load_tokenizer("bytes").save_pretrained(folder)
+    return str(folder)
+
+
+def _write(path: Path, records: list[dict[str, Any]]) -> Path:
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path

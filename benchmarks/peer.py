@@ -1,0 +1,62 @@
+"""Train with TRL or with transformers' Trainer, and print a line of JSON for each step.
+
+Takes one argument: a JSON object with `kind`, `model`, `data`, `lora_rank` and training arguments.
+"""
+
+import json
+import sys
+import time
+from typing import Any
+
+import torch
+from datasets import load_dataset
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+COMMON = {
+    "num_train_epochs": 1,
+    "lr_scheduler_type": "constant",
+    "train_sampling_strategy": "sequential",
+    "optim": "adamw_torch_fused",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
+
+class PrintSteps(TrainerCallback):
+    began = 0.0
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.began = time.perf_counter()
+
+    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        if "loss" in logs:  # Logging has waited for the device.
+            line = {"seconds": time.perf_counter() - self.began, "loss": logs["loss"]}
+            if torch.cuda.is_available():
+                line["peak_gb"] = torch.cuda.max_memory_reserved() / 1e9
+            print("STEP", json.dumps(line))
+
+
+def main() -> None:
+    settings = COMMON | json.loads(sys.argv[1])
+    kind, model, path, rank = map(settings.pop, ("kind", "model", "data", "lora_rank"))
+    records = load_dataset("json", data_files=path, split="train", cache_dir=settings["output_dir"])
+    given = {"train_dataset": records, "callbacks": [PrintSteps()]}
+    if kind == "text":
+        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_cache=False)
+        Trainer(loaded, args=TrainingArguments(**settings), **given).train()
+        return
+
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+    if rank:
+        from peft import LoraConfig
+
+        given["peft_config"] = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    trainer, config = (SFTTrainer, SFTConfig) if kind == "chats" else (DPOTrainer, DPOConfig)
+    trainer(model, args=config(model_init_kwargs={"dtype": "float32"}, **settings), **given).train()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""The works that are compared, and the settings with which each trainer enters."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What llamatrain does to glibc's allocator, as an environment.
+KEEP_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    flags: str | None = None  # For train.py. With none, this is a peer.
+    settings: dict[str, Any] = field(default_factory=dict)  # For the peer's training arguments.
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Work:
+    about: str
+    kind: str  # chats, pairs or text
+    batch_size: int
+    lr: float
+    entrants: list[Entrant]  # Ratios are taken with the first.
+    shape: dict[str, int] | None = None  # Of a model with random weights; else it is SmolLM2.
+    seq_len: int = 1024
+    lora_rank: int = 0
+    precision: str = "fp32"
+
+
+def peers(name: str, batch_size: int, best: int, **settings: Any) -> list[Entrant]:
+    """A peer with the micro-batch size that it is fastest at, and with its defaults."""
+    tuned = passes_of(best, batch_size) | {"gradient_checkpointing": False} | settings
+    return [
+        Entrant(f"{name}, best", settings=tuned),
+        Entrant(f"{name}, best, with our allocator", settings=tuned, environment=KEEP_FREED),
+        Entrant(f"{name}, defaults", settings=passes_of(batch_size, batch_size)),
+    ]
+
+
+def passes_of(size: int, batch_size: int) -> dict[str, Any]:
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": batch_size // size}
+
+
+def llama(dim: int, layers: int, heads: int, kv: int, ffn: int, vocabulary: int) -> dict[str, int]:
+    return {
+        "hidden_size": dim,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv,
+        "intermediate_size": ffn,
+        "vocab_size": vocabulary,
+    }
+
+
+OURS = Entrant("llamatrain", "")
+COMPILED = Entrant("llamatrain, compiled", "--train.compile")
+LEANEST = "--train.micro_batch_size 1 --model.activation_checkpointing"
+
+WORKS = {
+    "finetune": Work(
+        "SmolLM2-135M, 8 chats a step",
+        "chats",
+        batch_size=8,
+        lr=1e-4,
+        entrants=[
+            OURS,
+            COMPILED,
+            Entrant("llamatrain, leanest", LEANEST),
+            Entrant("llamatrain, ZeRO-2", "--deepspeed"),
+            *peers("TRL", 8, best=1),
+            Entrant("TRL, leanest", settings=passes_of(1, 8)),
+        ],
+    ),
+    "lora": Work(
+        "the same with LoRA of rank 16",
+        "chats",
+        batch_size=8,
+        lr=5e-4,
+        lora_rank=16,
+        entrants=[OURS, *peers("TRL", 8, best=1)],
+    ),
+    "dpo": Work(
+        "DPO on SmolLM2-135M, 4 pairs a step",
+        "pairs",
+        batch_size=4,
+        lr=1e-6,
+        entrants=[OURS, *peers("TRL", 4, best=1, precompute_ref_log_probs=True)],
+    ),
+    "pretrain": Work(
+        "a new 15M model, 8 x 256 tokens a step",
+        "text",
+        batch_size=8,
+        lr=3e-4,
+        shape=llama(288, 6, 6, 6, 768, 32000),
+        seq_len=256,
+        entrants=[OURS, COMPILED, *peers("transformers", 8, best=1)],
+    ),
+    "gpu": Work(
+        "a new model of Llama 3.2 1B's shape, 32 x 4,096 tokens a step, in bf16",
+        "text",
+        batch_size=32,
+        lr=1e-5,
+        shape=llama(2048, 16, 32, 8, 8192, 128256),
+        seq_len=4096,
+        precision="bf16",
+        entrants=[
+            COMPILED,
+            Entrant("llamatrain, not compiled", "--train.compile false"),
+            Entrant("transformers, compiled", settings=passes_of(4, 32) | {"torch_compile": True}),
+            Entrant("transformers, not compiled", settings=passes_of(2, 32)),
+        ],
+    ),
+}

@@ -1,0 +1,113 @@
+"""`plan`: a training command's steps, tokens and memory, on this machine or on another."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from config.arguments import PlanArguments, RunArguments
+from config.defaults import TEXT_WINDOW
+from config.errors import UserError
+from config.settling import settle
+from data.tokenizer import bpe_size, load_tokenizer
+from trainer.fitting import as_flags, cheapest, fit, fits
+from trainer.hardware import choose_precision, device_memory
+from trainer.loading import fit_config, vocabulary_size
+from trainer.memory import Demand, Setup
+from trainer.ranks import alone
+from trainer.starting import Origin
+from trainer.state import Layout
+from trainer.workload import Skeleton, Workload
+
+
+def run(args: RunArguments, own: PlanArguments) -> None:
+    found = plan(args, own)
+    print(json.dumps(found) if own.json else _as_text(found))
+
+
+def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
+    deepspeed, here = settle(args, own.devices), alone().device
+    elsewhere = own.hardware or (own.memory_gb and "gpu")
+    device = {"gpu": "cuda", "cpu": "cpu"}[elsewhere] if elsewhere else here.type
+    if not own.memory_gb and device != here.type:
+        raise UserError(f"--hardware {own.hardware} is not what this machine has; give --memory_gb")
+    memory = round(own.memory_gb * 2**30) if own.memory_gb else device_memory(here, own.devices)
+    precision = args.train.precision
+    if precision == "auto":
+        precision = (
+            choose_precision("auto", here)
+            if device == here.type
+            else "bf16"
+            if device == "cuda"
+            else "fp32"
+        )
+
+    demand = _with_data(args) if args.data.train else _without_data(args)
+    zero = deepspeed.tree.get("zero_optimization", {}) if deepspeed else None
+    setup = fit(demand, Setup(device, own.devices, precision, zero), memory)
+    parts, best = demand.memory(setup), cheapest(demand, setup, memory)
+    counted = args.data.train or args.train.max_steps
+    return {
+        "parameters": demand.parameters,
+        "trained_parameters": demand.trained,
+        "steps": demand.steps if counted else None,
+        "tokens": _tokens(demand) if counted else None,
+        "layout": str(Layout(own.devices, device, precision, zero)),
+        "micro_batch_size": setup.micro_batch_size,
+        "activation_checkpointing": setup.recompute,
+        "peak_bytes": sum(parts),
+        "bytes": parts._asdict(),
+        "offloaded_bytes": max(demand.host_memory(setup), 0),
+        "device_bytes": memory,
+        "fits": fits(demand, setup, memory),
+        "cheapest": best and {"flags": as_flags(*best), "peak_bytes": sum(demand.memory(best[1]))},
+    }
+
+
+def _with_data(args: RunArguments) -> Demand:
+    origin = Origin.find(args, start=None)
+    work = Workload.read(args, origin)
+    skeleton, examples = Skeleton.build(args, work.config, origin.source), work.data.train
+    return Demand(args, skeleton, examples.lengths, examples.scored, work.steps)
+
+
+def _without_data(args: RunArguments) -> Demand:
+    """Every example is taken to be as long as it may be."""
+    args.data.seq_len = args.data.seq_len or TEXT_WINDOW
+    source, name = Origin.find(args, start=None).source, args.data.tokenizer
+    tokens = (bpe_size(name) or vocabulary_size(load_tokenizer(name))) if name else 0
+    skeleton = Skeleton.build(args, fit_config(args, source, tokens), source)
+    lengths = np.full(args.train.batch_size, args.data.seq_len * (1 if args.task == "lm" else 2))
+    return Demand(args, skeleton, lengths, lengths, args.train.max_steps or 1)
+
+
+def _tokens(demand: Demand) -> int:
+    """Exact for whole epochs; the rest of one is counted at the mean length."""
+    size, lengths = demand.args.train.batch_size, demand.lengths
+    epochs, steps = divmod(demand.steps, math.ceil(len(lengths) / size))
+    return epochs * int(lengths.sum()) + round(steps * size * lengths.mean())
+
+
+def _as_text(found: dict[str, Any]) -> str:
+    def gb(size: int) -> str:
+        return f"{size / 1e9:,.2f} GB"
+
+    recompute = ", activation checkpointing" if found["activation_checkpointing"] else ""
+    verdict = f"{'fits' if found['fits'] else 'does not safely fit'} in {gb(found['device_bytes'])}"
+    best, steps = found["cheapest"], found["steps"]
+    rows = {
+        "Model": f"{found['parameters']:,} parameters, {found['trained_parameters']:,} trained",
+        "Steps": f"{steps:,}, over {found['tokens']:,} tokens" if steps else "unknown with no data",
+        "Layout": f"{found['layout']}, micro-batch {found['micro_batch_size']}{recompute}",
+        "Peak memory": f"{gb(found['peak_bytes'])} a rank, which {verdict}",
+        **{f"  {name}": gb(size) for name, size in found["bytes"].items()},
+    }
+    if found["offloaded_bytes"]:
+        rows["On the host"] = f"{gb(found['offloaded_bytes'])} a rank"
+    rows["Cheapest"] = (
+        f"{best['flags']} ({gb(best['peak_bytes'])})"
+        if best
+        else "no layout fits; try more devices, --lora.rank or a shorter --data.seq_len"
+    )
+    return "\n".join(f"{name:14}{text}" for name, text in rows.items())

@@ -1,0 +1,172 @@
+"""One rank's peak memory, computed from shapes."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from config.arguments import RunArguments
+from data.examples import Indices
+from model.head import chunk_rows
+from trainer.speed import Arithmetic, lowest_trained_layer
+from trainer.workload import Skeleton
+
+# Measured: the libraries on a CPU; the context and the workspaces on a GPU. Then DeepSpeed's.
+RUNTIME = {"cpu": (0.50e9, 0.15e9), "cuda": (1.0e9, 1.0e9)}
+FRAGMENTS = {"cpu": 0.10, "cuda": 0.05}  # What the allocator holds beyond the tensors.
+# Compiling takes a GPU about half a minute, and saves a fifth of each step.
+WORTH_COMPILING = 1e17
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that decides memory and speed, and leaves the result as it is."""
+
+    device: str
+    ranks: int
+    precision: str
+    zero: dict[str, Any] | None  # The zero_optimization block; None in plain PyTorch.
+    micro_batch_size: int = 1
+    recompute: bool = False
+    compiled: bool = False
+
+    @property
+    def stage(self) -> int:
+        return (self.zero or {}).get("stage", 0)
+
+    @property
+    def compiled_blocks(self) -> bool:
+        """ZeRO-3's hooks would cut a block's graph into dozens."""
+        return self.compiled and self.stage < 3
+
+    def offloads(self, part: str) -> bool:
+        return (self.zero or {}).get(f"offload_{part}", {}).get("device") == "cpu"
+
+    def size(self, key: str, default: float) -> float:
+        value = (self.zero or {}).get(key, default)
+        return 0 if value == "auto" else value  # "auto" is one matrix, which hardly counts.
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    head: int
+    runtime: int
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A model and its training examples, whatever the hardware."""
+
+    args: RunArguments
+    skeleton: Skeleton
+    lengths: Indices
+    scored: Indices
+    steps: int
+
+    def worth_compiling(self, ranks: int) -> bool:
+        flops = Arithmetic(self.skeleton.model, self.skeleton.trained).flops(
+            self.lengths, self.scored
+        )
+        examples = self.steps * self.args.train.batch_size
+        return flops / len(self.lengths) * examples / ranks > WORTH_COMPILING
+
+    def share(self, setup: Setup) -> int:
+        """One rank's examples in a step."""
+        return math.ceil(min(self.args.train.batch_size, len(self.lengths)) / setup.ranks)
+
+    def peak_tokens(self, setup: Setup) -> int:
+        """The tokens in the largest pass that the run is likely to make."""
+        mean, deviation, longest = self._spread
+        size = min(setup.micro_batch_size, self.share(setup))
+        draws = self.steps * self.args.train.batch_size / size
+        unlucky = size * mean + deviation * math.sqrt(2 * size * math.log(max(draws, 2)))
+        return round(min(size * longest, max(unlucky, longest + (size - 1) * mean)))
+
+    def memory(self, setup: Setup) -> Memory:
+        tokens = self.peak_tokens(setup)
+        parts = (*self._state(setup), self._activations(setup, tokens), self._head(setup, tokens))
+        base, deepspeed = RUNTIME[setup.device]
+        runtime = base + deepspeed * (setup.zero is not None) + FRAGMENTS[setup.device] * sum(parts)
+        return Memory(*map(round, (*parts, runtime)))
+
+    def host_memory(self, setup: Setup) -> int:
+        """What a GPU's rank has offloaded."""
+        kept = sum(self._state(setup))
+        return round(sum(self._state(replace(setup, device="cpu"))) - kept)
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(self._sizes.values())
+
+    @cached_property
+    def trained(self) -> int:
+        return sum(self._sizes[name] for name in self.skeleton.trained)
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return {name: p.numel() for name, p in self.skeleton.model.named_parameters()}
+
+    @cached_property
+    def _spread(self) -> tuple[float, float, int]:
+        return float(self.lengths.mean()), float(self.lengths.std()), int(self.lengths.max())
+
+    def _state(self, setup: Setup) -> tuple[float, float, float]:
+        """Weights, gradients and the optimizer's state."""
+        total, trained, ranks = self.parameters, self.trained, setup.ranks
+        width = 4 if setup.precision == "fp32" else 2
+        matrices = sum(self._sizes[name] for name in self.skeleton.trained if ".layers." in name)
+        moments = 8 * trained - 4 * matrices * (self.args.optim.name == "muon")
+        if not setup.stage:  # Autocast keeps a rounded copy of each fp32 weight.
+            rounded = sum(size for name, size in self._sizes.items() if ".base_layer." in name)
+            copies = 0 if width == 4 else 2 * total - 4 * rounded
+            return 4 * total + copies, 4 * trained, moments
+
+        on_host = setup.device == "cuda" and setup.offloads("optimizer")
+        optimizer = 0 if on_host else (4 * trained + moments) / ranks
+        bucket = width * min(setup.size("reduce_bucket_size", 5e8), trained)
+        own = 0 if on_host else trained / ranks
+        if setup.stage < 3:  # The update makes an fp32 copy of the rank's own gradients.
+            whole = width * trained * (setup.stage == 1)
+            return width * total, whole + bucket + (width + 4) * own, optimizer
+        block = sum(size for name, size in self._sizes.items() if ".layers.0." in name)
+        reused = min(setup.size("stage3_max_reuse_distance", 1e9) / 2, total)
+        gathered = max(reused, 2 * block, max(self._sizes.values())) * (ranks > 1)
+        resident = 0 if setup.device == "cuda" and setup.offloads("param") else total / ranks
+        update = 4 * min(own, setup.size("sub_group_size", 1e9))
+        gradients = width * (own + max(self._sizes.values())) + bucket + update
+        return width * (resident + gathered), gradients, optimizer
+
+    def _activations(self, setup: Setup, tokens: int) -> float:
+        config, cpu = self.skeleton.model.config, setup.device == "cpu"
+        width = 4 if setup.precision == "fp32" else 2
+        residual = config.dim * (width if setup.stage else 4)
+        queries, keys = (heads * config.head_dim for heads in (config.n_heads, config.n_kv_heads))
+        # The values that a block's backward pass needs, for each token.
+        values = (
+            2 * config.dim + 3 * config.ffn_dim + (3 * queries + 2 * keys if cpu else 4 * queries)
+        )
+        if not setup.compiled_blocks:  # Each step of a norm and of the gate is kept.
+            values += config.ffn_dim + 3 * config.dim
+        block = 2 * residual + width * values
+        layers = config.n_layers - lowest_trained_layer(self.skeleton.trained, config.n_layers)
+        kept = layers * residual + block if setup.recompute else layers * block
+        return tokens * (kept + block / 2)
+
+    def _head(self, setup: Setup, tokens: int) -> float:
+        config = self.skeleton.model.config
+        if config.reward:
+            return 0
+        scored = min(tokens, self._most_scored * setup.micro_batch_size)
+        logits = config.vocab_size * min(scored, chunk_rows(config.vocab_size, setup.device))
+        width = 4 if setup.precision == "fp32" else 2 if setup.compiled else 6
+        trained = any("embed_tokens" in n or "lm_head" in n for n in self.skeleton.trained)
+        return width * logits + 4 * config.dim * (config.vocab_size * trained + 2 * scored)
+
+    @cached_property
+    def _most_scored(self) -> int:
+        return int(self.scored.max())
