@@ -65,7 +65,9 @@ def run_ours(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> Run:
     ]
     process = measure([sys.executable, "train.py", *flags.split(), *paths])
     steps = []
-    for before, line in pairwise(map(json.loads, Path(folder, "metrics.jsonl").open())):
+    for before, line in pairwise(
+        map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    ):
         tokens = line["tokens"] - before["tokens"]
         seconds = tokens / line["tokens_per_second"]
         own = {"tokens": tokens, "seconds": seconds, "flops": 1e12 * line["tflops"] * seconds}
