@@ -46,7 +46,7 @@ def run(args: RunArguments, deepspeed: DeepSpeedFile | None, stops: StopWatch, v
 
         trainer_class = DeepSpeedTrainer
 
-    with join_ranks(need_group=bool(deepspeed)) as ranks, RunFolder.open(args, ranks) as folder:
+    with join_ranks(bool(deepspeed), args.parallel) as ranks, RunFolder.open(args, ranks) as folder:
         stop = None
         while job := prepare_job(args, deepspeed, folder, ranks, stops):
             summary.open_run(job)

@@ -18,7 +18,7 @@ def run(args: RunArguments, own: EvaluateArguments) -> None:
     if args.task == "reward":
         require_head(source, reward=True)
     bench = set_up(args, source, pairs=source.config.reward)
-    objective = (Reward if source.config.reward else Objective)(bench.ranks.device)
+    objective = (Reward if source.config.reward else Objective)(bench.ranks)
     found = measure(objective, *bench)
     if source.config.reward:
         found["pairs"] = len(bench.examples)

@@ -11,13 +11,13 @@ from config.defaults import TEXT_WINDOW
 from config.errors import UserError
 from config.settling import settle
 from data.tokenizer import bpe_size, load_tokenizer
+from model.splitting import check_degrees
 from trainer.fitting import as_flags, cheapest, fit, fits
 from trainer.hardware import choose_precision, device_memory
 from trainer.loading import fit_config, vocabulary_size
 from trainer.memory import Demand, Setup
 from trainer.ranks import alone
 from trainer.starting import Origin
-from trainer.state import Layout
 from trainer.workload import Skeleton, Workload
 
 
@@ -45,7 +45,11 @@ def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
 
     demand = _with_data(args) if args.data.train else _without_data(args)
     zero = deepspeed.tree.get("zero_optimization", {}) if deepspeed else None
-    setup = fit(demand, Setup(device, own.devices, precision, zero), memory)
+    layout = Setup(
+        own.devices, device, precision, zero, args.parallel.tensor, args.parallel.sequence
+    )
+    check_degrees(args.parallel, demand.skeleton.model.config, own.devices)
+    setup = fit(demand, layout, memory)
     parts, best = demand.memory(setup), cheapest(demand, setup, memory)
     counted = args.data.train or args.train.max_steps
     return {
@@ -53,7 +57,7 @@ def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
         "trained_parameters": demand.trained,
         "steps": demand.steps if counted else None,
         "tokens": _tokens(demand) if counted else None,
-        "layout": str(Layout(own.devices, device, precision, zero)),
+        "layout": str(setup),
         "micro_batch_size": setup.micro_batch_size,
         "activation_checkpointing": setup.recompute,
         "peak_bytes": sum(parts),

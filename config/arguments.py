@@ -21,8 +21,8 @@ class ModelArguments:
 
     source: str | None = option(
         None,
-        "A hub name, a model folder, a checkpoint, a run folder (its best checkpoint) or a "
-        "torch.save state dict. Without it, a new model is made.",
+        "A hub name, a model folder (transformers' or Meta's), a checkpoint, a run folder (its "
+        "best checkpoint) or a torch.save state dict. Without it, a new model is made.",
     )
     dim: int | None = option(None, "Width of a new model. Default: 256.", least=2)
     n_layers: int | None = option(None, "Blocks in a new model. Default: 4.", least=1)
@@ -238,6 +238,16 @@ class DpoArguments:
 
 
 @dataclass
+class ParallelArguments:
+    """Ranks that work on the same examples"""
+
+    tensor: int = option(1, "Split each matrix over this many ranks, best within a node.", least=1)
+    sequence: int = option(
+        1, "Split each pass's tokens over this many ranks, for long contexts.", least=1
+    )
+
+
+@dataclass
 class RunArguments:
     """The run"""
 
@@ -264,6 +274,7 @@ class RunArguments:
     lora: LoraArguments = field(default_factory=LoraArguments)
     freeze: FreezeArguments = field(default_factory=FreezeArguments)
     dpo: DpoArguments = field(default_factory=DpoArguments)
+    parallel: ParallelArguments = field(default_factory=ParallelArguments)
     # The keys that the user set, so that a default can give way and a choice cannot.
     given: set[str] = field(default_factory=set, compare=False)
 

@@ -93,6 +93,10 @@ def _check_methods(args: RunArguments) -> None:
                 raise UserError(f"--{key} has no effect without {switch}")
     if not args.model.source and (lora.rank or args.task == "dpo"):
         raise UserError(f"{'--lora.rank' if lora.rank else '--task dpo'} needs a --model.source")
+    if args.parallel.tensor > 1 and args.optim.name == "muon":
+        raise UserError(
+            "--optim.name muon needs whole matrices, so cannot go with --parallel.tensor"
+        )
     if args.task == "reward" and args.train.sample_prompt:
         raise UserError("--train.sample_prompt cannot be answered by a reward model")
     if freeze.until_step and args.train.save != "all":

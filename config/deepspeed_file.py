@@ -62,7 +62,11 @@ class DeepSpeedFile:
             self._adopt(args, "optim.schedule", "deepspeed", "scheduler")
             self._adopt(args, "optim.deepspeed_scheduler", self.tree["scheduler"], "scheduler")
         self._adopt_precision(args)
-        self._adopt_accumulation(args, ranks)
+        if (degree := self.values.get("tensor_parallel.autotp_size")) is not None:
+            self._adopt(args, "parallel.tensor", max(degree, 1), "tensor_parallel.autotp_size")
+        self._adopt_accumulation(
+            args, max(ranks // (args.parallel.tensor * args.parallel.sequence), 1)
+        )
 
     def engine_config(self, args: RunArguments, dim: int, passes: int) -> dict[str, Any]:
         """What `deepspeed.initialize` gets. The optimizer and its schedule stay ours."""
@@ -89,6 +93,8 @@ class DeepSpeedFile:
             "stage3_param_persistence_threshold": 10 * dim,
         }
         zero |= {key: size for key, size in sizes.items() if zero.get(key) == "auto"}
+        if self.stage == 3:  # By default it keeps a billion gathered weights for the backward pass.
+            zero.setdefault("stage3_max_reuse_distance", 0)
         return config
 
     def _adopt(self, args: RunArguments, key: str, value: Any, file_key: str) -> None:

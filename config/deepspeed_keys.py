@@ -49,7 +49,7 @@ RULES: dict[str, Rule] = {
     **_each("", "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", SWITCH),
     "prescale_gradients": one_of(False),
     "communication_data_type": one_of("fp32", "bf16", "fp16"),
-    "tensor_parallel.autotp_size": one_of(0, 1),
+    "tensor_parallel.autotp_size": WHOLE,
     **_each("", "bf16.enabled fp16.enabled fp16.auto_cast", or_auto(SWITCH)),
     **_each("fp16.", "loss_scale loss_scale_window initial_scale_power", NUMBER),
     **_each("fp16.", "hysteresis min_loss_scale", NUMBER),

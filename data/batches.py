@@ -17,18 +17,20 @@ FILLER = Example(np.zeros(1, np.int32), 1, [], 0, False, False, 0, "")
 class Batch:
     input_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens], from 0 in each document
-    lengths: tuple[
-        int, ...
-    ]  # Of the documents; on the host, so that reading them waits for nothing.
+    lengths: tuple[int, ...]  # Of the documents; on the host, so reading them waits for nothing.
     boundaries: Tensor  # [documents + 1]
     scored: Tensor  # [scored], the tokens whose successor is a target
     targets: Tensor  # [scored]
+    offset: int  # Of these tokens among all those of the documents.
 
 
-def collate(examples: Sequence[Example], device: torch.device) -> Batch:
+def collate(
+    examples: Sequence[Example], device: torch.device, part: int = 0, parts: int = 1
+) -> Batch:
+    """Under sequence parallelism, a rank gets one of `parts` equal stretches of the tokens."""
     examples = examples or [FILLER]
-    parts = ((e.rejected_at, e.length - e.rejected_at) for e in examples)
-    lengths = tuple(length for both in parts for length in both if length)
+    sides = ((e.rejected_at, e.length - e.rejected_at) for e in examples)
+    lengths = tuple(length for both in sides for length in both if length)
     boundaries = np.cumsum([0, *lengths])
     scored, targets = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
     offsets = np.cumsum([0, *(example.length for example in examples)])
@@ -37,17 +39,25 @@ def collate(examples: Sequence[Example], device: torch.device) -> Batch:
             scored.append(np.arange(start, end) + offset - 1)  # The one place where labels shift.
             targets.append(example.ids[start:end].astype(np.int64))
 
-    def move(parts: Sequence[np.ndarray], dtype: type = np.int64) -> Tensor:
-        tensor = torch.from_numpy(np.concatenate(parts).astype(dtype))
+    width = -(-int(boundaries[-1]) // parts)
+    first, rows = part * width, np.concatenate(scored) - part * width
+    own = (rows >= 0) & (rows < width)
+
+    def stretch(pieces: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate([*pieces, np.zeros(parts, np.int64)])[first : first + width]
+
+    def move(values: np.ndarray, dtype: type = np.int64) -> Tensor:
+        tensor = torch.from_numpy(values.astype(dtype))
         return (
             tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
         )
 
     return Batch(
-        input_ids=move([example.ids[: example.length] for example in examples]),
-        positions=move([np.arange(length) for length in lengths]),
+        input_ids=move(stretch([example.ids[: example.length] for example in examples])),
+        positions=move(stretch([np.arange(length) for length in lengths])),
         lengths=lengths,
-        boundaries=move([boundaries], np.int32),
-        scored=move(scored),
-        targets=move(targets),
+        boundaries=move(boundaries, np.int32),
+        scored=move(rows[own]),
+        targets=move(np.concatenate(targets)[own]),
+        offset=first,
     )

@@ -26,7 +26,7 @@ def softmax_in_place(logits: Tensor, ids: Tensor) -> Tensor:
 
 class Kernels(NamedTuple):
     dtype: torch.dtype  # Of the matrix products.
-    softmax: Callable[[Tensor, Tensor], Tensor]
+    differentiate: Callable[[Tensor, Tensor], Tensor]
 
 
 class Head(nn.Linear):
@@ -35,6 +35,7 @@ class Head(nn.Linear):
     def __init__(self, dim: int, vocab_size: int) -> None:
         super().__init__(dim, vocab_size, bias=False)
         self.softmax: Callable[[Tensor, Tensor], Tensor] = softmax_in_place
+        self.differentiate: Callable[[Tensor, Tensor], Tensor] = self._differentiate
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None, each: bool = False) -> Tensor:
         """The summed loss of `targets`, or `each` one's log-probability; with none, the logits."""
@@ -43,11 +44,17 @@ class Head(nn.Linear):
         device = hidden.device.type
         autocast = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if autocast else self.weight.dtype
-        inputs = hidden, self.weight, targets, Kernels(dtype, self.softmax)
+        inputs = hidden, self.weight, targets, Kernels(dtype, self.differentiate)
         if each or not torch.is_grad_enabled():
             log_probabilities = LogProbabilities.apply(*inputs)
             return log_probabilities if each else -log_probabilities.sum()
         return SummedLoss.apply(*inputs)
+
+    def _differentiate(self, logits: Tensor, ids: Tensor) -> Tensor:
+        """Turn logits into their gradient, softmax - one_hot. Returns the log-probabilities."""
+        picked = self.softmax(logits, ids)
+        logits.scatter_(1, ids, picked.expm1().type_as(logits))
+        return picked
 
 
 class SummedLoss(torch.autograd.Function):
@@ -107,9 +114,8 @@ def _in_chunks(
         span = slice(start, start + rows)
         chunk, ids = hidden[span], targets[span, None]
         logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])  # [rows, vocabulary]
-        log_probabilities[span] = kernels.softmax(logits, ids)
-        # The gradient of the logits is softmax - one_hot.
-        grad_logits = logits.scatter_(1, ids, log_probabilities[span].expm1().type_as(logits))
+        log_probabilities[span] = kernels.differentiate(logits, ids)
+        grad_logits = logits
         if grad_hidden is not None:
             grad_hidden[span] = grad_logits @ weight
         if grad_weight is not None:

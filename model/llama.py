@@ -3,7 +3,8 @@
 Parameters carry transformers' names and layout, so weights load and save with no conversion.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -26,6 +27,7 @@ class Documents(Protocol):
     boundaries: Tensor
     scored: Tensor
     targets: Tensor
+    offset: int
 
 
 class RMSNorm(nn.Module):
@@ -131,6 +133,9 @@ class Llama(nn.Module):
         self.config = config
         # Set to compute in half precision on fp32 weights.
         self.autocast_dtype: torch.dtype | None = None
+        # Sequence parallelism replaces these two.
+        self.across_ranks: Callable[[WithinDocuments], Attend] = lambda attend: attend
+        self.sum_over_ranks: Callable[[Tensor], Tensor] = lambda sums: sums
         self.model = Decoder(config)
         if config.reward:
             self.score = nn.Linear(config.dim, 1, bias=False)
@@ -147,16 +152,24 @@ class Llama(nn.Module):
 
         A reward model gives each document's reward, read at its last token.
         """
-        attends = [WithinDocuments(batch.lengths, batch.boundaries)] * self.config.n_layers
-        device = batch.input_ids.device.type
-        with torch.autocast(device, self.autocast_dtype, enabled=bool(self.autocast_dtype)):
-            rows = batch.boundaries[1:].long() - 1 if self.config.reward else batch.scored
-            hidden = self.model(batch.input_ids, batch.positions, attends, rows)
+        attend = self.across_ranks(WithinDocuments(batch.lengths, batch.boundaries))
+        decode = partial(
+            self.model, batch.input_ids, batch.positions, [attend] * self.config.n_layers
+        )
+        ends = batch.boundaries[1:].long() - batch.offset
+        with self.autocast(batch.input_ids.device):
             if self.config.reward:
-                return self.score(hidden)[:, 0].float()
-            scores = self.lm_head(hidden, batch.targets, per_document)
-        if not per_document:
-            return scores
-        owners = torch.searchsorted(batch.boundaries[1:].long(), batch.scored, right=True)
-        sums = scores.new_zeros(len(batch.lengths), dtype=torch.float64)
-        return sums.index_add(0, owners, scores.double())
+                rows = (ends - 1).clamp(0, len(batch.input_ids) - 1)  # Another rank may have it.
+                return self.sum_over_ranks(
+                    self.score(decode(rows))[:, 0].float() * (rows == ends - 1)
+                )
+            scores = self.lm_head(decode(batch.scored), batch.targets, per_document)
+        if per_document:
+            owners = torch.searchsorted(ends, batch.scored, right=True)
+            scores = scores.new_zeros(len(ends), dtype=torch.float64).index_add(
+                0, owners, scores.double()
+            )
+        return self.sum_over_ranks(scores)
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self.autocast_dtype, enabled=bool(self.autocast_dtype))

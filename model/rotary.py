@@ -42,3 +42,12 @@ class Rotary:
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = (part.to(x.dtype) for part in rotation)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+def to_interleaved(weight: Tensor, head_dim: int) -> Tensor:
+    """A query or key weight in Meta's and llama.cpp's layout, where neighbours form the pairs."""
+    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).reshape(weight.shape)
+
+
+def from_interleaved(weight: Tensor, head_dim: int) -> Tensor:
+    return weight.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).reshape(weight.shape)

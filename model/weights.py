@@ -28,7 +28,18 @@ def empty_model(config: LlamaConfig) -> Llama:
         return Llama(config)
 
 
-def fill(model: Llama, weights: Weights, device: torch.device, dtype: torch.dtype) -> Llama:
+def shapes_of(config: LlamaConfig) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in empty_model(config).named_parameters()}
+
+
+def fill(
+    model: Llama,
+    weights: Weights,
+    device: torch.device,
+    dtype: torch.dtype,
+    each: Callable[[torch.nn.Parameter], None] = lambda parameter: None,
+) -> Llama:
+    """`each` parameter is handed over before the next is made, so that it can be partitioned."""
     for name, empty in list(model.named_parameters()):
         owner, _, attribute = name.rpartition(".")
         # A copy, since a stored tensor may be a view of its file.
@@ -37,6 +48,7 @@ def fill(model: Llama, weights: Weights, device: torch.device, dtype: torch.dtyp
         value = weights(name, empty.shape).to(device, kept_as or dtype, copy=True)
         parameter = torch.nn.Parameter(value.contiguous(), empty.requires_grad)
         setattr(model.get_submodule(owner), attribute, parameter)
+        each(parameter)
     model.tie_head()
     return model
 

@@ -233,7 +233,8 @@ def test_a_large_model_is_saved_in_shards_that_transformers_reads(tmp_path, monk
     monkeypatch.setattr(tensors, "SHARD_BYTES", 40_000)
     reference = random_model()
     reference.config.save_pretrained(tmp_path)
-    tensors.write_tensors(tmp_path, reference.named_parameters(), torch.float32)
+    shapes = {name: p.shape for name, p in reference.named_parameters()}
+    tensors.write_tensors(tmp_path, shapes, reference.named_parameters(), torch.float32)
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(reloaded.state_dict(), reference.state_dict(), rtol=0, atol=0)

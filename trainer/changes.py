@@ -17,6 +17,8 @@ UNSAID = ("output_dir", "resume_from", "deepspeed", "train.stop_at_step")
 FREE = (
     *UNSAID,
     "deepspeed_config",
+    "parallel.tensor",
+    "parallel.sequence",
     "model.base",
     "model.activation_checkpointing",
     "train.micro_batch_size",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from config.errors import UserError
+from model.splitting import split_axis
 from model.weights import fill
 from optim.muon import Muon
 from trainer import zero
@@ -15,6 +16,7 @@ from trainer.checkpoint import Checkpoint
 from trainer.guards import LossScaling
 from trainer.hardware import DTYPES
 from trainer.moments import ENGINE_TAG, read_moments
+from trainer.parallel import Groups, split_sequences, split_tensors
 from trainer.sft import SFTrainer
 
 
@@ -28,6 +30,11 @@ class DeepSpeedTrainer(SFTrainer):
         self.partitioned = file.stage > 0
         given = {spec.name: file.values.get(f"fp16.{spec.name}") for spec in fields(LossScaling)}
         self.scaling = LossScaling(**{key: v for key, v in given.items() if v is not None})
+        self.mesh = Groups(self.ranks)
+        config, dtype = (
+            file.engine_config(args, self.model.config.dim, self.passes),
+            DTYPES[args.train.precision],
+        )
         if not self.partitioned:
             super().set_up()
         elif args.train.precision == "fp16" and not zero.supports_fp16():
@@ -36,26 +43,32 @@ class DeepSpeedTrainer(SFTrainer):
                 "device (fp16.enabled in a DeepSpeed file asks for it too); use bf16 or fp32"
             )
         else:
-            fill(self.model, self.job.weights, torch.device("cpu"), DTYPES[args.train.precision])
+            each = [zero.Partitioner(config, self.mesh)] if file.stage == 3 else []
+            fill(self.model, self.own_weights, self.ranks.device, dtype, *each)
             self.optimizer = self.new_optimizer()
-
-        config = file.engine_config(args, self.model.config.dim, self.passes)
-        self.engine = zero.start_engine(self.model, self.optimizer, config)
+        if self.ranks.tensor > 1:
+            split_tensors(self.model, self.mesh)
+        if self.ranks.sequence > 1:
+            split_sequences(self.model, self.mesh)
+        self.engine = zero.start_engine(self.model, self.optimizer, config, self.mesh)
+        # A frozen weight has no master, and a rank may hold only a part of it, or a rounded one.
+        frozen = (
+            name for name in self.job.saved if not self.model.get_parameter(name).requires_grad
+        )
+        self.frozen = self.job.keep_weights({name: self.shapes[name] for name in frozen})
         if self.partitioned:
             self.adopt_partitions()
         return self.engine
 
     def adopt_partitions(self) -> None:
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.parts = zero.find_parts(self.engine, trained, self.shapes)
+        shapes = {name: self.ranks.slice.shape(name, shape) for name, shape in self.shapes.items()}
+        self.parts = zero.find_parts(self.engine, trained, shapes)
         if self.args.precision != "fp32":  # The engine made its masters from rounded weights.
             for name, part in self.parts.items():
-                part.take(part.flat, self.job.weights(name, part.shape))
+                part.take(part.flat, self.own_weights(name, self.shapes[name]))
         if isinstance(self.optimizer, Muon):
             self.optimizer.share_out(self.parts.values(), self.ranks.device)
-        # Frozen weights have no master. These are views of their files, and take no memory.
-        frozen = [name for name in self.job.saved if name not in trained and self.ranks.is_first]
-        self.frozen = {name: self.job.weights(name, self.shapes[name]) for name in frozen}
 
     def backward(self, loss: Tensor, last: bool) -> None:
         if self.state.loss_scale and self.partitioned:
@@ -64,7 +77,7 @@ class DeepSpeedTrainer(SFTrainer):
             loss = loss * self.state.loss_scale
         self.engine.set_gradient_accumulation_boundary(last)
         # The engine averages over ranks and passes. This loss is already a share of the step's.
-        self.engine.backward(loss * self.ranks.size * self.passes)
+        self.engine.backward(loss * (self.ranks.size // self.ranks.tensor) * self.passes)
 
     def update(self) -> Tensor:
         if not self.partitioned:
@@ -73,15 +86,26 @@ class DeepSpeedTrainer(SFTrainer):
         norm = self.engine.get_global_grad_norm() if self.engine.was_step_applied() else torch.inf
         return torch.as_tensor(norm, dtype=torch.float32, device=self.ranks.device)
 
+    def gradient_norm(self) -> Tensor:
+        if self.ranks.tensor == 1:
+            return super().gradient_norm()
+        counted = [
+            p.grad
+            for name, p in self.model.named_parameters()
+            if p.grad is not None and (self.ranks.slice.index == 0 or split_axis(name) is not None)
+        ]
+        square = nn.utils.get_total_norm(counted).to(self.ranks.device).square()
+        torch.distributed.all_reduce(square, group=self.mesh.tensor)
+        return square.sqrt()
+
     def master_weights(self) -> Iterator[tuple[str, Tensor]]:
-        if not self.partitioned:
-            yield from super().master_weights()
-            return
         for name in self.job.saved:
-            if name in self.parts:
-                yield name, zero.get_master(self.model.get_parameter(name))
+            parameter, shape = self.model.get_parameter(name), self.shapes[name]
+            if parameter.requires_grad:
+                own = zero.get_master(parameter) if self.partitioned else parameter
+                yield name, self.mesh.join(name, own.to(self.ranks.device), shape)
             elif self.ranks.is_first:
-                yield name, self.frozen[name]
+                yield name, self.frozen(name, shape)
 
     def save_state(self, folder: Path) -> None:
         with zero.deferred_write_errors(self.engine):
@@ -101,7 +125,7 @@ class DeepSpeedTrainer(SFTrainer):
             )
             assert loaded, "a missing folder is the one fault that DeepSpeed does not raise"
         else:
-            for name, moments in read_moments(checkpoint, self.shapes):
+            for name, moments in read_moments(checkpoint, self.shapes, self.ranks.slice):
                 part = self.parts[name]
                 state = self.optimizer.state[part.flat]
                 state["step"] = moments.pop("step").to(part.flat.device, copy=True)

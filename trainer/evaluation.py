@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from torch import nn
 from tqdm import tqdm
 
-from data.batches import collate
 from data.examples import Examples, Indices
-from data.order import deal, passes_needed
+from data.order import passes_needed
 from trainer.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ def measure(
     total = torch.zeros(len(objective.names), dtype=torch.float64, device=ranks.device)
     for hand in _hands(module, examples, size, ranks):
         total += objective.sums(module, examples, hand)
-    means = ranks.sum(total) / objective.count(examples, np.arange(len(examples)))
+    means = ranks.sum(ranks.once(total)) / objective.count(examples, np.arange(len(examples)))
     return dict(zip(objective.names, means.tolist(), strict=True))
 
 
@@ -39,12 +38,11 @@ def per_document(
     """Rewards or log-probabilities, as [examples, 2]. Only a pair fills the second column."""
     found = torch.zeros(len(examples), 2, dtype=torch.float64, device=ranks.device)
     for hand in _hands(module, examples, size, ranks):
-        chosen = [examples[index] for index in hand]
-        values = module(collate(chosen, ranks.device), per_document=True)
-        if chosen:
-            values = values.view(len(chosen), -1).double()
+        values = module(ranks.batch(examples, hand), per_document=True)
+        if len(hand):
+            values = values.view(len(hand), -1).double()
             found[torch.from_numpy(hand), : values.shape[1]] = values
-    return ranks.sum(found).cpu().numpy()
+    return ranks.sum(ranks.once(found)).cpu().numpy()
 
 
 def training_sample(examples: Examples) -> Examples:
@@ -53,10 +51,9 @@ def training_sample(examples: Examples) -> Examples:
 
 
 def _hands(module: nn.Module, examples: Examples, size: int, ranks: Ranks) -> Iterator[Indices]:
-    passes = passes_needed(len(examples), ranks.size, size)
+    passes = passes_needed(len(examples), ranks.data_size, size)
     module.eval()
-    indices = np.arange(len(examples))
-    hands = deal(indices, examples.lengths, ranks.rank, ranks.size, passes) if passes else []
+    hands = ranks.hands(examples, np.arange(len(examples)), passes) if passes else []
     # With disable=None, the bar is for terminals only.
     yield from tqdm(
         hands, "Measuring", leave=False, delay=3, disable=None if ranks.is_first else True

@@ -37,9 +37,11 @@ def fit(demand: Demand, setup: Setup, memory: int) -> Setup:
 
 def cheapest(demand: Demand, setup: Setup, memory: int) -> tuple[str | None, Setup] | None:
     """The first layout that fits, with the name of its bundled DeepSpeed file."""
-    for name, recompute in _layouts(setup):
+    for name, recompute, sequence in _layouts(setup, demand.skeleton.model.config.n_kv_heads):
         zero = DeepSpeedFile(name).tree["zero_optimization"] if name else None
-        candidate = replace(setup, zero=zero, micro_batch_size=1, recompute=recompute)
+        candidate = replace(
+            setup, zero=zero, tensor=1, sequence=sequence, micro_batch_size=1, recompute=recompute
+        )
         if fits(demand, candidate, memory):
             return name, _widest(demand, candidate, memory)
     return None
@@ -47,6 +49,7 @@ def cheapest(demand: Demand, setup: Setup, memory: int) -> tuple[str | None, Set
 
 def as_flags(name: str | None, setup: Setup) -> str:
     flags = [f"--deepspeed_config {name}"] if name else []
+    flags += [f"--parallel.sequence {setup.sequence}"] if setup.sequence > 1 else []
     flags.append(f"--train.micro_batch_size {setup.micro_batch_size}")
     flags.append(f"--model.activation_checkpointing {str(setup.recompute).lower()}")
     return " ".join(flags)
@@ -57,18 +60,21 @@ def measuring_batch_size(lengths: Indices, device: str) -> int:
     return max(int(min(ENOUGH_TOKENS[device], 8192) / lengths.mean()), 1)
 
 
-def _layouts(setup: Setup) -> Iterator[tuple[str | None, bool]]:
-    """From the fastest to the leanest."""
+def _layouts(setup: Setup, kv_heads: int) -> Iterator[tuple[str | None, bool, int]]:
+    """DeepSpeed file, activation checkpointing and sequence degree, from the fastest on."""
     names = [None] if setup.ranks == 1 else ["zero1", "zero2", "zero3"]
-    yield from ((name, recompute) for recompute in (False, True) for name in names)
+    yield from ((name, recompute, 1) for recompute in (False, True) for name in names)
+    degrees = [n for n in range(1, kv_heads + 1) if math.gcd(kv_heads, setup.ranks) % n == 0]
+    yield from (("zero3", True, degree) for degree in degrees[1:])
     if setup.device == "cuda":
-        yield from (("zero2_offload", True), ("zero3_offload", True))
+        yield "zero2_offload", True, 1
+        yield from (("zero3_offload", True, degree) for degree in degrees)
 
 
 def _widest(demand: Demand, setup: Setup, memory: int) -> Setup:
     """The fewest passes of equal size that fit."""
     share = demand.share(setup)
-    most = max(int(ENOUGH_TOKENS[setup.device] / demand.lengths.mean()), 1)
+    most = max(int(ENOUGH_TOKENS[setup.device] * setup.sequence / demand.lengths.mean()), 1)
     for passes in range(math.ceil(share / most), share + 1):
         setup = replace(setup, micro_batch_size=math.ceil(share / passes))
         if fits(demand, setup, memory):

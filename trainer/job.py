@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from config.arguments import RunArguments
 from config.deepspeed_file import DeepSpeedFile
 from data.splits import Splits
@@ -30,3 +32,11 @@ class Job:
     ranks: Ranks
     stops: StopWatch
     deepspeed: DeepSpeedFile | None
+    weights_may_vanish: bool  # As a checkpoint does when it is pruned.
+
+    def keep_weights(self, shapes: dict[str, torch.Size]) -> Weights:
+        """Weights for the first rank to save later. Views keep a file alive, and take no memory."""
+        if not (self.weights_may_vanish and self.ranks.is_first):
+            return self.weights
+        kept = {name: self.weights(name, shape) for name, shape in shapes.items()}
+        return lambda name, _: kept[name]

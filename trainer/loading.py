@@ -14,6 +14,7 @@ from data.corpus import Corpus
 from data.tokenizer import check_extends, load_tokenizer
 from model.config import LlamaConfig
 from model.formats.adapter import ADAPTER_CONFIG, AdapterSource
+from model.formats.meta import PARAMS, MetaSource
 from model.formats.source import ModelSource
 from model.llama import Llama
 from model.weights import empty_model, fill
@@ -40,9 +41,12 @@ def open_source(args: ModelArguments) -> ModelSource:
 
 
 def open_folder(name: str, args: ModelArguments) -> ModelSource:
-    if not Path(name, ADAPTER_CONFIG).expanduser().is_file():
-        return ModelSource(name, args)
-    return AdapterSource(name, args, lambda base: open_source(ModelArguments(source=base)))
+    def has(file: str) -> bool:
+        return Path(name, file).expanduser().is_file()
+
+    if has(ADAPTER_CONFIG):
+        return AdapterSource(name, args, lambda base: open_source(ModelArguments(source=base)))
+    return (MetaSource if has(PARAMS) and not has("config.json") else ModelSource)(name, args)
 
 
 def open_tokenizer(

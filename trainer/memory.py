@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from config.arguments import RunArguments
 from data.examples import Indices
 from model.head import chunk_rows
 from trainer.speed import Arithmetic, lowest_trained_layer
+from trainer.state import Layout
 from trainer.workload import Skeleton
 
 # Measured: the libraries on a CPU; the context and the workspaces on a GPU. Then DeepSpeed's.
@@ -19,25 +20,17 @@ WORTH_COMPILING = 1e17
 
 
 @dataclass(frozen=True)
-class Setup:
-    """All that decides memory and speed, and leaves the result as it is."""
+class Setup(Layout):
+    """A layout, with the other settings that decide memory and speed but not the result."""
 
-    device: str
-    ranks: int
-    precision: str
-    zero: dict[str, Any] | None  # The zero_optimization block; None in plain PyTorch.
     micro_batch_size: int = 1
     recompute: bool = False
     compiled: bool = False
 
     @property
-    def stage(self) -> int:
-        return (self.zero or {}).get("stage", 0)
-
-    @property
     def compiled_blocks(self) -> bool:
-        """ZeRO-3's hooks would cut a block's graph into dozens."""
-        return self.compiled and self.stage < 3
+        """The hooks of ZeRO-3 and of tensor parallelism would cut a block's graph into pieces."""
+        return self.compiled and self.stage != 3 and self.tensor == 1
 
     def offloads(self, part: str) -> bool:
         return (self.zero or {}).get(f"offload_{part}", {}).get("device") == "cpu"
@@ -77,7 +70,8 @@ class Demand:
 
     def share(self, setup: Setup) -> int:
         """One rank's examples in a step."""
-        return math.ceil(min(self.args.train.batch_size, len(self.lengths)) / setup.ranks)
+        examples = min(self.args.train.batch_size, len(self.lengths))
+        return math.ceil(examples * setup.tensor * setup.sequence / setup.ranks)
 
     def peak_tokens(self, setup: Setup) -> int:
         """The tokens in the largest pass that the run is likely to make."""
@@ -88,7 +82,7 @@ class Demand:
         return round(min(size * longest, max(unlucky, longest + (size - 1) * mean)))
 
     def memory(self, setup: Setup) -> Memory:
-        tokens = self.peak_tokens(setup)
+        tokens = self.peak_tokens(setup) // setup.sequence
         parts = (*self._state(setup), self._activations(setup, tokens), self._head(setup, tokens))
         base, deepspeed = RUNTIME[setup.device]
         runtime = base + deepspeed * (setup.zero is not None) + FRAGMENTS[setup.device] * sum(parts)
@@ -117,12 +111,14 @@ class Demand:
 
     def _state(self, setup: Setup) -> tuple[float, float, float]:
         """Weights, gradients and the optimizer's state."""
-        total, trained, ranks = self.parameters, self.trained, setup.ranks
+        sizes = {name: size / setup.tensor for name, size in self._sizes.items()}
+        total, trained = self.parameters / setup.tensor, self.trained / setup.tensor
+        ranks = setup.ranks // setup.tensor
         width = 4 if setup.precision == "fp32" else 2
-        matrices = sum(self._sizes[name] for name in self.skeleton.trained if ".layers." in name)
+        matrices = sum(sizes[name] for name in self.skeleton.trained if ".layers." in name)
         moments = 8 * trained - 4 * matrices * (self.args.optim.name == "muon")
         if not setup.stage:  # Autocast keeps a rounded copy of each fp32 weight.
-            rounded = sum(size for name, size in self._sizes.items() if ".base_layer." in name)
+            rounded = sum(size for name, size in sizes.items() if ".base_layer." in name)
             copies = 0 if width == 4 else 2 * total - 4 * rounded
             return 4 * total + copies, 4 * trained, moments
 
@@ -133,12 +129,12 @@ class Demand:
         if setup.stage < 3:  # The update makes an fp32 copy of the rank's own gradients.
             whole = width * trained * (setup.stage == 1)
             return width * total, whole + bucket + (width + 4) * own, optimizer
-        block = sum(size for name, size in self._sizes.items() if ".layers.0." in name)
-        reused = min(setup.size("stage3_max_reuse_distance", 1e9) / 2, total)
-        gathered = max(reused, 2 * block, max(self._sizes.values())) * (ranks > 1)
+        block = sum(size for name, size in sizes.items() if ".layers.0." in name)
+        reused = min(setup.size("stage3_max_reuse_distance", 0) / 2, total)
+        gathered = max(reused, 2 * block, max(sizes.values())) * (ranks > 1)
         resident = 0 if setup.device == "cuda" and setup.offloads("param") else total / ranks
         update = 4 * min(own, setup.size("sub_group_size", 1e9))
-        gradients = width * (own + max(self._sizes.values())) + bucket + update
+        gradients = width * (own + max(sizes.values())) + bucket + update
         return width * (resident + gathered), gradients, optimizer
 
     def _activations(self, setup: Setup, tokens: int) -> float:
@@ -147,12 +143,11 @@ class Demand:
         residual = config.dim * (width if setup.stage else 4)
         queries, keys = (heads * config.head_dim for heads in (config.n_heads, config.n_kv_heads))
         # The values that a block's backward pass needs, for each token.
-        values = (
-            2 * config.dim + 3 * config.ffn_dim + (3 * queries + 2 * keys if cpu else 4 * queries)
-        )
+        attention = 3 * queries + 2 * keys if cpu else 4 * queries
+        outer, inner = 2 * config.dim, 3 * config.ffn_dim + attention
         if not setup.compiled_blocks:  # Each step of a norm and of the gate is kept.
-            values += config.ffn_dim + 3 * config.dim
-        block = 2 * residual + width * values
+            outer, inner = outer + 3 * config.dim, inner + config.ffn_dim
+        block = 2 * residual + width * (outer + inner / setup.tensor)
         layers = config.n_layers - lowest_trained_layer(self.skeleton.trained, config.n_layers)
         kept = layers * residual + block if setup.recompute else layers * block
         return tokens * (kept + block / 2)
@@ -162,10 +157,11 @@ class Demand:
         if config.reward:
             return 0
         scored = min(tokens, self._most_scored * setup.micro_batch_size)
-        logits = config.vocab_size * min(scored, chunk_rows(config.vocab_size, setup.device))
-        width = 4 if setup.precision == "fp32" else 2 if setup.compiled else 6
+        vocabulary = config.vocab_size // setup.tensor
+        logits = vocabulary * min(scored, chunk_rows(vocabulary, setup.device))
+        width = 4 if setup.precision == "fp32" else 2 if setup.compiled and setup.tensor == 1 else 6
         trained = any("embed_tokens" in n or "lm_head" in n for n in self.skeleton.trained)
-        return width * logits + 4 * config.dim * (config.vocab_size * trained + 2 * scored)
+        return width * logits + 4 * config.dim * (vocabulary * trained + 2 * scored)
 
     @cached_property
     def _most_scored(self) -> int:

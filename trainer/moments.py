@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from model.splitting import Slice, joined
 from trainer.checkpoint import Checkpoint
 
 PLAIN_FILE, ENGINE_TAG = "checkpoint.pt", "engine"
@@ -19,15 +20,31 @@ Moments = Iterator[tuple[str, dict[str, Tensor]]]
 Parts = Iterator[tuple[str, dict[str, Tensor], int, int]]  # Name, flat state, start, size.
 
 
-def read_moments(checkpoint: Checkpoint, shapes: dict[str, torch.Size]) -> Moments:
+def read_moments(checkpoint: Checkpoint, shapes: dict[str, torch.Size], own: Slice) -> Moments:
+    """`shapes` are those of the whole parameters. Of each, the `own` slice is given."""
+    count = checkpoint.run.layout.tensor
+    cut = {name: Slice(0, count).shape(name, shape) for name, shape in shapes.items()}
+    for slices in zip(
+        *(_of_tensor_rank(checkpoint, index, cut) for index in range(count)), strict=True
+    ):
+        (name,), states = {name for name, _ in slices}, [state for _, state in slices]
+        moments = {
+            key: own.of(name, joined(name, [state[key] for state in states], shapes[name]))
+            for key in states[0]
+            if key != "step"
+        }
+        yield name, {"step": states[0]["step"], **moments}
+
+
+def _of_tensor_rank(checkpoint: Checkpoint, index: int, shapes: dict[str, torch.Size]) -> Moments:
     stage, engine = checkpoint.run.layout.stage, checkpoint.path / ENGINE_TAG
     if stage is None:
         saved = torch.load(checkpoint.path / PLAIN_FILE, "cpu", weights_only=True, mmap=True)
         return _whole(saved["optimizer_state_dict"], saved["parameter_groups"])
-    first = _load(min(engine.glob("*model_states.pt"), key=_rank))
+    first = _load(min(engine.glob(f"*mp_rank_{index:02d}_model_states.pt"), key=_rank))
     if stage == 0:
         return _whole(first["optimizer"], first["parameter_groups"])
-    files = sorted(engine.glob("*optim_states.pt"), key=_rank)
+    files = sorted(engine.glob(f"*mp_rank_{index:02d}_optim_states.pt"), key=_rank)
     shards = [_load(file)["optimizer_state_dict"] for file in files]
     if stage == 3:
         return _joined((p for s in shards for p in _stage_3_parts(s, first, len(shards))), shapes)

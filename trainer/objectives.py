@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from config.logs import log
-from data.batches import collate
 from data.examples import Examples, Indices
 from trainer.evaluation import per_document
 from trainer.job import Job
+from trainer.ranks import Ranks
 
 REFERENCE_FILE = "reference.safetensors"
 
@@ -22,15 +22,15 @@ class Objective:
 
     names: tuple[str, ...] = ("loss",)
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
 
     def count(self, examples: Examples, indices: Indices) -> int:
         return int(examples.scored[indices].sum())
 
     def sums(self, module: nn.Module, examples: Examples, indices: Indices) -> Tensor:
         """One for each name, over one micro-batch."""
-        return module(collate([examples[index] for index in indices], self.device))[None]
+        return module(self.ranks.batch(examples, indices))[None]
 
     def save(self, folder: Path) -> None:
         """Write what a resume needs."""
@@ -45,7 +45,7 @@ class Reward(Objective):
         return len(indices)
 
     def sums(self, module: nn.Module, examples: Examples, indices: Indices) -> Tensor:
-        batch = collate([examples[index] for index in indices], self.device)
+        batch = self.ranks.batch(examples, indices)
         scores = module(batch, per_document=True)[: 2 * len(indices)].view(-1, 2)  # Less a filler.
         margins = self.margins(scores[:, 0] - scores[:, 1], examples, indices).float()
         return torch.stack([-logsigmoid(margins).sum(), (margins > 0).sum(), margins.sum()])
@@ -58,7 +58,7 @@ class Dpo(Reward):
     """The same loss, where a side's reward is how much likelier it is than under the source."""
 
     def __init__(self, job: Job, module: nn.Module) -> None:
-        super().__init__(job.ranks.device)
+        super().__init__(job.ranks)
         self.beta = job.args.dpo.beta
         if start := job.folder.start:  # The weights have moved on, so these can only be read.
             self.reference = load_file(start.path / REFERENCE_FILE)
@@ -73,7 +73,7 @@ class Dpo(Reward):
     def margins(self, leads: Tensor, examples: Examples, indices: Indices) -> Tensor:
         rows = np.searchsorted(self.reference["checksums"], examples.checksums[indices])
         chosen, rejected = self.reference["log_probabilities"][rows].T
-        before = torch.from_numpy(chosen - rejected).to(self.device, non_blocking=True)
+        before = torch.from_numpy(chosen - rejected).to(self.ranks.device, non_blocking=True)
         return self.beta * (leads - before)
 
     def save(self, folder: Path) -> None:
@@ -83,4 +83,4 @@ class Dpo(Reward):
 def build_objective(job: Job, module: nn.Module) -> Objective:
     if job.args.task == "dpo":
         return Dpo(job, module)
-    return (Reward if job.args.task == "reward" else Objective)(job.ranks.device)
+    return (Reward if job.args.task == "reward" else Objective)(job.ranks)

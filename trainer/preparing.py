@@ -5,6 +5,8 @@ from config.deepspeed_file import DeepSpeedFile
 from config.defaults import ranks_on_this_node
 from config.errors import UserError
 from config.logs import log
+from model.formats.meta import MetaSource
+from model.splitting import check_degrees
 from trainer import changes
 from trainer.fitting import as_flags, cheapest, fit
 from trainer.hardware import choose_precision, device_memory
@@ -30,19 +32,25 @@ def prepare_job(
 ) -> Job | None:
     """None if the folder's run has no step left for this command. Completes `args` on the way."""
     changes.refuse_other_settings(args, folder)
-    origin = Origin.find(args, folder.start)
     args.train.precision = choose_precision(args.train.precision, ranks.device)
     zero = deepspeed.tree.get("zero_optimization", {}) if deepspeed else None
-    layout = Layout(ranks.size, ranks.device.type, args.train.precision, zero)
+    layout = Layout(
+        ranks.size, ranks.device.type, args.train.precision, zero, ranks.tensor, ranks.sequence
+    )
     if folder.earlier:
         changes.keep_earlier_choices(args, folder.earlier, layout)
 
-    work, source = Workload.read(args, origin), origin.source
+    with ranks.together("reading the model and the data"):  # One node may lack a file.
+        origin = Origin.find(args, folder.start)
+        work, source = Workload.read(args, origin), origin.source
+        source_fingerprint = origin.fingerprint()
+    check_degrees(args.parallel, work.config, ranks.size)
     skeleton, data = Skeleton.build(args, work.config, source), work.data
     demand = Demand(args, skeleton, data.train.lengths, data.train.scored, work.steps)
     setup = _fit_to_memory(demand, layout, ranks)
     fingerprints = {"train": data.train.fingerprint(), "eval": data.eval.fingerprint()}
-    run = RunRecord(args.settings(), work.steps, layout, fingerprints, origin.fingerprint())
+    run = RunRecord(args.settings(), work.steps, layout, fingerprints, source_fingerprint)
+    _refuse_unlike_ranks(run, ranks)
     added_tokens = bool(source and work.config.vocab_size > source.config.vocab_size)
     changes.refuse_other_run(run, folder, added_tokens)
     if _is_done(args, work.steps, folder):
@@ -65,6 +73,7 @@ def prepare_job(
         ranks=ranks,
         stops=stops,
         deepspeed=deepspeed,
+        weights_may_vanish=bool(source) and not isinstance(source, MetaSource),
     )
     check_disk(job)
     folder.claim(run, args.train.keep_last)
@@ -74,9 +83,19 @@ def prepare_job(
     return job
 
 
+def _refuse_unlike_ranks(run: RunRecord, ranks: Ranks) -> None:
+    for rank, other in enumerate(runs := ranks.gather(run)):
+        if other.data_fingerprint != runs[0].data_fingerprint:
+            raise UserError(
+                f"rank {rank} reads other data than rank 0; give every node the same files"
+            )
+        if other.source_fingerprint != runs[0].source_fingerprint:
+            raise UserError(f"--model.source has other weights on rank {rank} than on rank 0")
+
+
 def _fit_to_memory(demand: Demand, layout: Layout, ranks: Ranks) -> Setup:
     memory = min(ranks.gather(device_memory(ranks.device, ranks_on_this_node())))
-    setup = fit(demand, Setup(layout.device, layout.ranks, layout.precision, layout.zero), memory)
+    setup = fit(demand, Setup(**vars(layout)), memory)
     demand.args.train.micro_batch_size = setup.micro_batch_size
     demand.args.model.activation_checkpointing = setup.recompute
     if (needed := sum(demand.memory(setup))) > memory:

@@ -12,9 +12,14 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
 
+from config.arguments import ParallelArguments
 from config.defaults import ranks_on_this_node, under_launcher
 from config.errors import LlamatrainError, RunError, first_line
+from data.batches import Batch, collate
+from data.examples import Examples, Indices
+from data.order import deal
 from data.workers import usable_cores
+from model.splitting import Slice
 
 T = TypeVar("T")
 # The other ranks wait while the first writes or checks a checkpoint, which can be a terabyte.
@@ -26,10 +31,36 @@ class Ranks:
     rank: int
     size: int
     device: torch.device
+    # Peers share a micro-batch. Tensor peers are neighbours, and such groups are sequence peers.
+    tensor: int = 1
+    sequence: int = 1
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    @property
+    def peers(self) -> int:
+        return self.tensor * self.sequence
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.peers
+
+    @property
+    def slice(self) -> Slice:
+        return Slice(self.rank % self.tensor, self.tensor)
+
+    def hands(self, examples: Examples, indices: Indices, passes: int) -> list[Indices]:
+        return deal(indices, examples.lengths, self.rank // self.peers, self.data_size, passes)
+
+    def batch(self, examples: Examples, hand: Indices) -> Batch:
+        part = self.rank // self.tensor % self.sequence
+        return collate([examples[index] for index in hand], self.device, part, self.sequence)
+
+    def once(self, values: Tensor) -> Tensor:
+        """Peers all have the same results, and only the first's go into a sum."""
+        return torch.zeros_like(values) if self.rank % self.peers else values
 
     def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:
@@ -70,7 +101,7 @@ def alone() -> Ranks:
 
 
 @contextmanager
-def join_ranks(need_group: bool) -> Iterator[Ranks]:
+def join_ranks(need_group: bool, parallel: ParallelArguments) -> Iterator[Ranks]:
     if not need_group:
         yield alone()
         return
@@ -87,6 +118,6 @@ def join_ranks(need_group: bool) -> Iterator[Ranks]:
     elif owned:  # A group of one needs no rendezvous, and keeps DeepSpeed from asking for MPI.
         os.environ["LOCAL_RANK"] = "0"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    yield Ranks(dist.get_rank(), dist.get_world_size(), device)
+    yield Ranks(dist.get_rank(), dist.get_world_size(), device, parallel.tensor, parallel.sequence)
     if owned:
         dist.destroy_process_group()

@@ -4,6 +4,8 @@ import errno
 import fcntl
 import json
 import logging
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -21,10 +23,11 @@ from trainer.files import replace_file
 from trainer.history import History, Metrics, read_metrics
 from trainer.ranks import Ranks
 from trainer.state import FORMAT_VERSION, RunRecord
-from trainer.store import CheckpointStore, readable_checkpoints
+from trainer.store import PARTIAL, CheckpointStore, readable_checkpoints
 
 RUN_FILE, LOCK_FILE = "run.json", ".lock"
 JOB_LOGS = (".log", ".out", ".err")  # A shell or a scheduler may have put these there first.
+SHARING_SECONDS = 10  # A network file system may be slow to show a new folder.
 
 
 class RunFolder:
@@ -47,6 +50,7 @@ class RunFolder:
         log.addHandler(folder._log)
         try:
             ranks.on_first(f"opening --output_dir {folder.path}", folder._enter)
+            folder._check_shared()
             folder._find_start(args.resume_from)
             yield folder
         except LlamatrainError as error:
@@ -100,6 +104,23 @@ class RunFolder:
                 ) from error
             log.warning("%s cannot be locked (%s): run one job in it at a time", self.path, error)
         self._lock = lock
+
+    def _check_shared(self) -> None:
+        """Each rank saves its own shard, and must find the others' after any change of layout."""
+        if self.ranks.size == 1:
+            return
+        probe = self.path / self.ranks.gather(f"{PARTIAL}{secrets.token_hex(8)}")[0]
+        self.ranks.on_first(f"writing in {self.path}", probe.mkdir)
+        deadline = time.monotonic() + SHARING_SECONDS
+        while not probe.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        seen = self.ranks.gather(probe.exists())
+        self.ranks.on_first(f"writing in {self.path}", probe.rmdir)
+        if not all(seen):
+            raise UserError(
+                f"rank {seen.index(False)} does not see the --output_dir of rank 0; "
+                "name a folder on a file system that all nodes share"
+            )
 
     def _find_start(self, resume_from: str | None) -> None:
         self.store.recover()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from config.logs import log
 from data.examples import Examples, Indices
-from data.order import Order, deal, passes_needed
+from data.order import Order, passes_needed
 from model.compiling import compile_model
 from model.weights import fill
 from optim.groups import build_optimizer, parameter_groups
@@ -51,7 +51,9 @@ class SFTrainer:
     def __init__(self, job: Job) -> None:
         self.job, self.args, self.ranks, self.model = job, job.args.train, job.ranks, job.model
         self.micro_batch_size = job.setup.micro_batch_size
-        self.passes = passes_needed(self.args.batch_size, self.ranks.size, self.micro_batch_size)
+        self.passes = passes_needed(
+            self.args.batch_size, self.ranks.data_size, self.micro_batch_size
+        )
         self.order = Order(len(job.data.train), self.args.batch_size, job.args.seed)
         self.groups = parameter_groups(job.model, job.args.optim, job.released)
         self.shapes = {name: p.shape for name, p in job.model.named_parameters()}
@@ -122,7 +124,7 @@ class SFTrainer:
     def train_step(self, indices: Indices) -> Outcome:
         examples, ranks, names = self.job.data.train, self.ranks, self.objective.names
         count = self.objective.count(examples, indices)
-        hands = deal(indices, examples.lengths, ranks.rank, ranks.size, self.passes)
+        hands = ranks.hands(examples, indices, self.passes)
         total = torch.zeros(len(names), device=ranks.device)
         for number, hand in enumerate(hands, 1):
             sums = self.objective.sums(self.module, examples, hand)
@@ -135,7 +137,9 @@ class SFTrainer:
 
         overdue = 0 < 60 * self.args.save_every_minutes < time.monotonic() - self.saved_at
         votes = torch.tensor([overdue, *self.job.stops.votes()])
-        shared = ranks.sum(torch.cat([votes.to(ranks.device, non_blocking=True), total / count]))
+        shared = ranks.sum(
+            torch.cat([votes.to(ranks.device, non_blocking=True), ranks.once(total) / count])
+        )
         norm, overdue, *rest = torch.cat([grad_norm[None], shared]).tolist()  # The step's one wait.
         stop = next((stop for stop, voters in zip(STOPS, rest, strict=False) if voters), None)
         return Outcome(dict(zip(names, rest[len(STOPS) :], strict=True)), norm, stop, bool(overdue))
@@ -228,6 +232,9 @@ class SFTrainer:
         folder.store.prune(self.args.keep_last)
         log.debug("Saved %s", folder.store.checkpoints[-1].path.name)
 
+    def own_weights(self, name: str, whole: torch.Size) -> Tensor:
+        return self.ranks.slice.of(name, self.job.weights(name, whole))
+
     def new_optimizer(self) -> torch.optim.Optimizer:
         bf16 = self.args.precision == "bf16" == choose_precision("auto", self.ranks.device)
         return build_optimizer(self.model, self.groups, self.job.args.optim, fast_bf16=bf16)
@@ -238,7 +245,7 @@ class SFTrainer:
         """Give the model its weights and an optimizer. Returns what to call with a batch."""
         if self.args.precision != "fp32":
             self.model.autocast_dtype = DTYPES[self.args.precision]
-        fill(self.model, self.job.weights, self.ranks.device, torch.float32)
+        fill(self.model, self.own_weights, self.ranks.device, torch.float32)
         self.optimizer = self.new_optimizer()
         return self.model
 
@@ -248,14 +255,18 @@ class SFTrainer:
     def update(self) -> Tensor:
         """Clip and apply the gradient, if it is finite. Returns its norm before clipping."""
         scale, limit = self.state.loss_scale or 1.0, self.job.args.optim.grad_clip or math.inf
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients) / scale
+        norm = self.gradient_norm() / scale
         # The fused kernel divides by the one and skips on the other, with no wait for the device.
         vars(self.optimizer)["grad_scale"] = scale * ((norm + 1e-6) / limit).clamp(min=1)
         vars(self.optimizer)["found_inf"] = (~norm.isfinite()).float()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
+
+    def gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm(
+            [p.grad for p in self.model.parameters() if p.grad is not None]
+        )
 
     def master_weights(self) -> Iterator[tuple[str, Tensor]]:
         """What the model file holds, in fp32."""
@@ -277,7 +288,7 @@ class SFTrainer:
 
     def load_state(self, checkpoint: Checkpoint) -> None:
         """The weights came through `job.weights`; this adds the optimizer's moments, by name."""
-        for name, moments in read_moments(checkpoint, self.shapes):
+        for name, moments in read_moments(checkpoint, self.shapes, self.ranks.slice):
             parameter = self.model.get_parameter(name)
             state = {key: value.to(parameter.device, copy=True) for key, value in moments.items()}
             self.optimizer.state[parameter] = state

@@ -14,6 +14,8 @@ class Layout:
     device: str
     precision: str
     zero: dict[str, Any] | None  # The zero_optimization block; None in plain PyTorch.
+    tensor: int = 1
+    sequence: int = 1
 
     @property
     def stage(self) -> int | None:
@@ -22,7 +24,9 @@ class Layout:
     def __str__(self) -> str:
         engine = "plain PyTorch" if self.stage is None else f"DeepSpeed ZeRO-{self.stage}"
         ranks = "1 rank" if self.ranks == 1 else f"{self.ranks} ranks"
-        return f"{engine} on {ranks} ({self.device}, {self.precision})"
+        degrees = {"tensor": self.tensor, "sequence": self.sequence}
+        split = "".join(f", {kind} parallel {n}" for kind, n in degrees.items() if n > 1)
+        return f"{engine} on {ranks} ({self.device}, {self.precision}{split})"
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from model.formats.adapter import BASE_FOLDER, AdapterSource, write_adapter
 from model.formats.config_json import config_as_json, write_config
 from model.formats.source import ModelSource
 from model.formats.tensors import write_tensors
+from model.weights import shapes_of
 from trainer.checkpoint import STATE_FILE
 from trainer.run_folder import RUN_FILE
 
@@ -37,7 +38,7 @@ class ModelWriter:
     def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
         self._write_tokenizer(folder)
         write_config(folder, self.config, dtype, self._token_ids())
-        write_tensors(folder, weights, dtype)
+        write_tensors(folder, shapes_of(self.config), weights, dtype)
 
     def _token_ids(self) -> dict[str, Any]:
         return {
@@ -76,7 +77,9 @@ class AdapterWriter(ModelWriter):
         # Another run may prune its checkpoint; and peft needs a folder with the right rope in it.
         in_a_run = Path(base.name, STATE_FILE).exists() or Path(base.name, "..", RUN_FILE).exists()
         own_rope = (config.rope_theta, config.rope_scaling) != base.stored_rope
-        kept_at = run / BASE_FOLDER if in_a_run or base.is_state_dict or own_rope else None
+        kept_at = (
+            run / BASE_FOLDER if in_a_run or own_rope or not base.is_transformers_folder else None
+        )
         facts = args, base, base.tensors().fingerprint(), kept_at
         return cls(config, whole.tokenizer, whole.stop_ids, *facts)
 

@@ -17,6 +17,9 @@ os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else
 with redirect_stdout(sys.stderr):  # Its logger keeps the stream that it finds at import.
     import deepspeed
     from deepspeed import utils
+    from deepspeed.module_inject.layers import ColumnParallel as ColumnParallel
+    from deepspeed.module_inject.layers import RowParallel as RowParallel
+    from deepspeed.sequence.layer import DistributedAttention as DistributedAttention
 
 # This op is compiled on first use on a CPU: half a minute, and an error with no compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -28,10 +31,36 @@ def supports_fp16() -> bool:
     return bool(deepspeed.get_accelerator().is_fp16_supported())
 
 
-def start_engine(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> Any:
+class Partitioner:
+    """Hands parameters to ZeRO-3 one at a time, which then keeps this rank's share of each."""
+
+    def __init__(self, config: dict[str, Any], groups: Any) -> None:
+        self.config, self.groups = config, groups
+        self.first: Any = None
+
+    def __call__(self, parameter: nn.Parameter) -> None:
+        if self.first is not None:
+            self.first.convert_to_zero_parameters(param_list=[parameter])
+            return
+        self.first = parameter
+        with redirect_stdout(sys.stderr):
+            deepspeed.zero.Init(
+                module=nn.ParameterList([parameter]),
+                data_parallel_group=self.groups.zero,
+                dtype=parameter.dtype,
+                config_dict_or_path=self.config,
+                mpu=self.groups,
+            )
+
+
+def start_engine(
+    model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], groups: Any
+) -> Any:
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # In DeepSpeed's code.
     with redirect_stdout(sys.stderr):
-        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        engine, *_ = deepspeed.initialize(
+            model=model, optimizer=optimizer, config=config, mpu=groups
+        )
     # A checkpoint holds data only, not copies of DeepSpeed's scripts.
     engine._copy_recovery_script = lambda folder: None
     return engine
@@ -50,7 +79,7 @@ def find_parts(
     if engine.zero_optimization_stage() == 3:
         for name, parameter in trained.items():
             group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
-            start = size * torch.distributed.get_rank()
+            start = size * torch.distributed.get_rank(zero.dp_process_group)
             size = max(min(size, shapes[name].numel() - start), 0)  # The rest is padding.
             parts[name] = Part(
                 shapes[name], zero.fp32_partitioned_groups_flat[group], offset, start, size

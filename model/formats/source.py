@@ -36,6 +36,10 @@ class ModelSource:
         self.config.check_agrees(args)
 
     @property
+    def is_transformers_folder(self) -> bool:
+        return not self.is_state_dict
+
+    @property
     def tokenizer_name(self) -> str | None:
         names = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")
         return self.name if any(self._file(name) for name in names) else None

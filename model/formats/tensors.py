@@ -1,28 +1,29 @@
 """Weight files: safetensors, whole or in shards, and torch.save state dicts."""
 
 import json
+import math
 import pickle
 import re
-import shutil
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from config.errors import UserError, first_line
 from model.config import LlamaConfig
-from model.weights import empty_model
+from model.weights import shapes_of
 
 SHARD_BYTES = 5 * 10**9
 WRAPPERS = re.compile(r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 class StoredTensors:
@@ -55,7 +56,7 @@ class StoredTensors:
 
     def check(self, config: LlamaConfig) -> None:
         """Refuse weights that are not exactly those of `config`."""
-        wanted = {name: tuple(p.shape) for name, p in empty_model(config).named_parameters()}
+        wanted = {name: tuple(shape) for name, shape in shapes_of(config).items()}
         found = {name: s for name, s in self.shapes.items() if not name.endswith(".inv_freq")}
         if config.tie_embeddings and HEAD in found:
             found.setdefault(EMBEDDING, found.pop(HEAD))
@@ -108,35 +109,44 @@ def _read_one(file: Path, key: str) -> Tensor:
         return stored.get_tensor(key)
 
 
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
-    """Write model.safetensors, or indexed shards, holding one shard in memory at a time."""
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total = held = 0
+def write_tensors(
+    folder: Path,
+    shapes: Mapping[str, Sequence[int]],
+    tensors: Iterable[tuple[str, Tensor]],
+    dtype: torch.dtype,
+) -> None:
+    """Write model.safetensors, or indexed shards, from `tensors` in the order of `shapes`.
 
-    def flush() -> None:
-        path = folder / f"shard-{len(shards)}"
-        save_file(pending, path, metadata={"format": "pt"})
-        shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask.
-        shards.append(list(pending))
-        pending.clear()
+    The library's writer needs a whole file's tensors in memory, and this one needs one.
+    """
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    headers: list[dict[str, Any]] = [{}]
+    end = 0
+    for name, size in sizes.items():
+        if end and end + size > SHARD_BYTES:
+            headers.append({})
+            end = 0
+        span = [end, end := end + size]
+        headers[-1][name] = {
+            "dtype": CODES[dtype],
+            "shape": list(shapes[name]),
+            "data_offsets": span,
+        }
 
-    for name, tensor in tensors:
-        tensor = tensor.detach().to("cpu", dtype).contiguous()
-        if pending and held + tensor.nbytes > SHARD_BYTES:
-            flush()
-            held = 0
-        pending[name] = tensor
-        held, total = held + tensor.nbytes, total + tensor.nbytes
-    flush()
-
-    if len(shards) == 1:
-        (folder / "shard-0").rename(folder / "model.safetensors")
-        return
-    weight_map: dict[str, str] = {}
-    for index, names in enumerate(shards):
-        file = f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors"
-        (folder / f"shard-{index}").rename(folder / file)
-        weight_map |= dict.fromkeys(names, file)
-    index_json = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index_json, indent=2) + "\n")
+    stream, weight_map = iter(tensors), {}
+    for number, header in enumerate(headers, 1):
+        part = f"-{number:05d}-of-{len(headers):05d}" if len(headers) > 1 else ""
+        text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
+        text += b" " * (-len(text) % 8)
+        with (folder / f"model{part}.safetensors").open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for expected, (name, tensor) in zip(header, stream, strict=False):
+                assert (name, tensor.shape) == (expected, tuple(shapes[name]))
+                file.write(
+                    tensor.detach().to("cpu", dtype).contiguous().view(torch.uint8).numpy().data
+                )
+                weight_map[name] = Path(file.name).name
+    assert weight_map.keys() == shapes.keys()
+    if len(headers) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")

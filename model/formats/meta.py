@@ -1,0 +1,215 @@
+"""Meta's original format: params.json, and consolidated.NN.pth for each tensor-parallel rank."""
+
+import json
+import math
+import re
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from sentencepiece import SentencePieceProcessor
+from torch import Tensor
+
+from config.arguments import ModelArguments
+from config.errors import UserError
+from model.config import LlamaConfig
+from model.formats.source import ModelSource
+from model.formats.tensors import EMBEDDING, HEAD, StoredTensors, write_tensors
+from model.rotary import from_interleaved, to_interleaved
+from model.splitting import split_axis
+from model.weights import Stored
+
+PARAMS = "params.json"
+WHOLE = {
+    "tok_embeddings.weight": EMBEDDING,
+    "norm.weight": "model.norm.weight",
+    "output.weight": HEAD,
+}
+IN_BLOCKS = {
+    "attention.wq": "self_attn.q_proj",
+    "attention.wk": "self_attn.k_proj",
+    "attention.wv": "self_attn.v_proj",
+    "attention.wo": "self_attn.o_proj",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+}
+# What use_scaled_rope means in Meta's code.
+SCALED_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def names_of(layers: int) -> dict[str, str]:
+    """Our name for each of Meta's."""
+    return WHOLE | {
+        f"layers.{layer}.{theirs}.weight": f"model.layers.{layer}.{ours}.weight"
+        for layer in range(layers)
+        for theirs, ours in IN_BLOCKS.items()
+    }
+
+
+class MetaTensors(StoredTensors):
+    """The shards as one model, in our names and our rotary layout."""
+
+    def __init__(
+        self, files: list[Path], source: str, dim: int, layers: int, head_dim: int
+    ) -> None:
+        super().__init__([], source)
+        self.files, self._head_dim = files, head_dim
+        self._shards = [StoredTensors([file], source) for file in files]
+        first, names = self._shards[0].shapes, names_of(layers)
+        for file, shard in zip(files, self._shards, strict=True):
+            if shard.shapes != first:
+                raise UserError(f"{file} does not hold the same tensors as {files[0].name}")
+        for key, shape in first.items():
+            if key.endswith("rope.freqs"):
+                continue
+            if not (name := names.get(key)):
+                raise UserError(f"{files[0]} holds {key}, for which no split axis is known")
+            # LLaMA 1 and 2 cut the embeddings by width, and LLaMA 3 by tokens.
+            axis = 1 if name == EMBEDDING and shape[1] != dim else split_axis(name)
+            whole = (
+                size * len(files) if index == axis else size for index, size in enumerate(shape)
+            )
+            self._add(name, whole, partial(self._read, key, axis))
+
+    def _read(self, key: str, axis: int | None) -> Tensor:
+        whole = (
+            self._shards[0](key)
+            if axis is None
+            else torch.cat([s(key) for s in self._shards], axis)
+        )
+        return from_interleaved(whole, self._head_dim) if _is_rotated(key) else whole
+
+
+class MetaSource(ModelSource):
+    @property
+    def is_transformers_folder(self) -> bool:
+        return False
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        if self._file("tokenizer.json"):
+            return self.name
+        # Meta's download puts it above the models. LLaMA 3's is no SentencePiece model.
+        for folder in (Path(self.name), Path(self.name).resolve().parent):
+            with suppress(OSError, RuntimeError):
+                if (
+                    len(SentencePieceProcessor(str(folder / "tokenizer.model")))
+                    == self.config.vocab_size
+                ):
+                    return str(folder / "tokenizer.model")
+        return None
+
+    def link_into(self, folder: Path) -> None:
+        write_tensors(
+            folder,
+            self._stored.shapes,
+            ((n, self._stored(n)) for n in self._stored.shapes),
+            torch.float32,
+        )
+
+    @cached_property
+    def _params(self) -> dict[str, Any]:
+        params = self._json(PARAMS)
+        for key in ("dim", "n_layers", "n_heads"):
+            if not isinstance(params.get(key), int):
+                raise UserError(f"--model.source {self.name} has no {key} in its {PARAMS}")
+        return {"head_dim": params["dim"] // params["n_heads"]} | params
+
+    @cached_property
+    def _stored(self) -> StoredTensors:
+        files = sorted(Path(self.name).glob("consolidated.[0-9]*.pth"))
+        for index in range(max(len(files), 1)):
+            if Path(self.name, name := f"consolidated.{index:02d}.pth") not in files:
+                raise UserError(f"--model.source {self.name} has a {PARAMS}, but lacks {name}")
+        params = self._params
+        return MetaTensors(files, self.name, params["dim"], params["n_layers"], params["head_dim"])
+
+    def _read_config(self, args: ModelArguments) -> LlamaConfig:
+        params, shapes = self._params, self._stored.shapes
+        gate = "model.layers.0.mlp.gate_proj.weight"
+        for name in {HEAD, gate} - shapes.keys():
+            raise UserError(f"--model.source {self.name} lacks {name}")
+        factor = {"factor": float(params.get("rope_scaling_factor", SCALED_ROPE["factor"]))}
+        scaling = SCALED_ROPE | factor if params.get("use_scaled_rope") else {}
+        return LlamaConfig(
+            vocab_size=shapes[HEAD][0],
+            context=params.get("max_seq_len", 131072 if scaling else 4096),
+            dim=params["dim"],
+            n_layers=params["n_layers"],
+            n_heads=params["n_heads"],
+            n_kv_heads=params.get("n_kv_heads") or params["n_heads"],
+            head_dim=params["head_dim"],
+            ffn_dim=shapes[gate][0],
+            tie_embeddings=False,
+            rope_theta=float(params.get("rope_theta", 10000)),
+            rope_scaling=scaling,
+            norm_eps=params.get("norm_eps", 1e-5),
+            window=params.get("sliding_window"),
+        )
+
+
+def write_meta(
+    folder: Path, config: LlamaConfig, stored: Stored, dtype: torch.dtype, shards: int, llama3: bool
+) -> None:
+    """One shard is in memory at a time. LLaMA 3's code cuts the embeddings in its own way."""
+    _check_writable(config, shards)
+    usual = int(8 * config.dim / 3)  # Meta's code scales this, and rounds it up to a multiple.
+    params = {
+        "dim": config.dim,
+        "n_layers": config.n_layers,
+        "n_heads": config.n_heads,
+        "n_kv_heads": config.n_kv_heads,
+        "vocab_size": config.vocab_size,
+        "multiple_of": config.ffn_dim,
+        "ffn_dim_multiplier": config.ffn_dim / usual if config.ffn_dim < usual else None,
+        "norm_eps": config.norm_eps,
+    }
+    # LLaMA 2's code does not take these keys.
+    params |= {"rope_theta": config.rope_theta} if config.rope_theta != 10000 or llama3 else {}
+    params |= {"use_scaled_rope": True} if config.rope_scaling else {}
+    (folder / PARAMS).write_text(json.dumps(params, indent=2) + "\n")
+    for index in range(shards):
+        state = {}
+        for key, name in names_of(config.n_layers).items():
+            whole = stored(EMBEDDING if name == HEAD and config.tie_embeddings else name)
+            whole = to_interleaved(whole, config.head_dim) if _is_rotated(key) else whole
+            axis = 1 if name == EMBEDDING and not llama3 else split_axis(name)
+            own = whole if axis is None else whole.chunk(shards, axis)[index]
+            state[key] = own.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        with (folder / f"consolidated.{index:02d}.pth").open("wb") as file:
+            torch.save(state, file)
+
+
+def _check_writable(config: LlamaConfig, shards: int) -> None:
+    unknown = {
+        "a reward head": config.reward,
+        "biases": config.qkv_bias or config.o_bias or config.mlp_bias,
+        "norms on queries and keys": config.qk_norm,
+        "a sliding window": config.window,
+        "heads that are not dim / n_heads wide": config.head_dim * config.n_heads != config.dim,
+        "rope scaling other than LLaMA 3.1's": config.rope_scaling not in ({}, SCALED_ROPE),
+    }
+    for what in (what for what, found in unknown.items() if found):
+        raise UserError(f"--format meta cannot hold a model with {what}")
+    common = math.gcd(config.n_kv_heads, config.ffn_dim, config.vocab_size)
+    if common % shards:
+        fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        raise UserError(
+            f"--shards is {shards}, but must divide the key and value heads, the feed-forward "
+            f"width and the vocabulary. Numbers that do: {fitting}"
+        )
+
+
+def _is_rotated(key: str) -> bool:
+    return bool(re.search(r"\.w[qk]\.", key))
