@@ -10,19 +10,21 @@ VERBS = {
     "inspect": "Show exactly what would be trained from --data.train.",
     "plan": "Show a training command's steps, tokens and memory, without running it.",
     "evaluate": "Measure a model's loss on --data.eval.",
-    "generate": "Continue a text, or answer a message.",
+    "generate": "Continue a text or answer a message, or a file of them.",
+    "chat": "Hold a conversation in the terminal.",
+    "report": "Write the curves and samples of runs as one HTML file.",
     "score": "Give each record of --data.eval a reward model's score.",
-    "export": "Write a model alone, with any adapter merged in.",
+    "export": "Write a model alone: for transformers, as GGUF, or in Meta's format.",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     # As Python does for a script: installed, the modules lie below llamatrain/, under no own name.
     sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
-    from config import arguments
     from config.errors import UserError, as_process, reported
     from config.logs import start_logging
     from config.parsing import parse_arguments, without_local_rank
+    from config.verbs import VERB_ARGUMENTS
 
     if argv is None:
         return as_process(lambda: main(sys.argv[1:]))
@@ -41,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with reported():
         if verb not in VERBS:
             raise UserError(f"{verb} is not a verb; the verbs are {', '.join(VERBS)}")
-        own = arguments.VERB_ARGUMENTS[verb]()
+        own = VERB_ARGUMENTS[verb]()
         args = parse_arguments(flags, f"{prog} {verb}", VERBS[verb], own, own.also_reads)
         import_module(f"commands.{verb}").run(args, own)
 

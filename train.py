@@ -33,7 +33,7 @@ def main(
 
 def run(args: RunArguments, deepspeed: DeepSpeedFile | None, stops: StopWatch, verbs: str) -> int:
     # torch is imported only now, so that --help and a mistyped option are answered at once.
-    from commands.generate import print_sample
+    from commands.report import report_on_run
     from trainer import summary
     from trainer.preparing import prepare_job
     from trainer.ranks import join_ranks
@@ -60,8 +60,8 @@ def run(args: RunArguments, deepspeed: DeepSpeedFile | None, stops: StopWatch, v
             del job, trainer
             gc.collect()
             folder.take_up_latest()
-        if args.train.sample_prompt and folder.store.best and ranks.is_first and not stop:
-            print_sample(folder.store.best.path, args.train.sample_prompt, args.seed)
+        if ranks.is_first:
+            report_on_run(folder.path)
         ranks.gather(None)  # A launcher ends every rank as soon as one exits with an error code.
     return stop.exit_code if stop else 0
 

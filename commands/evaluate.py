@@ -1,11 +1,12 @@
 """`evaluate`: a model's loss on some data, measured as training measures it."""
 
 import json
-import math
 
 from commands.measuring import set_up
-from config.arguments import EvaluateArguments, RunArguments
+from config.arguments import RunArguments
 from config.errors import UserError
+from config.verbs import EvaluateArguments
+from data.byte_counts import other_units, scored_bytes
 from trainer.evaluation import measure
 from trainer.loading import open_source, require_head
 from trainer.objectives import Objective, Reward
@@ -17,13 +18,13 @@ def run(args: RunArguments, own: EvaluateArguments) -> None:
     source = open_source(args.model)
     if args.task == "reward":
         require_head(source, reward=True)
-    bench = set_up(args, source, pairs=source.config.reward)
+    bench, tokenizer = set_up(args, source, pairs=source.config.reward)
     objective = (Reward if source.config.reward else Objective)(bench.ranks)
     found = measure(objective, *bench)
     if source.config.reward:
         found["pairs"] = len(bench.examples)
     else:
-        found["perplexity"] = math.exp(min(found["loss"], 700))
+        found |= other_units(found["loss"], bench.examples, scored_bytes(bench.examples, tokenizer))
         found["tokens"] = int(bench.examples.scored.sum())
     plain = ", ".join(f"{name} {round(value, 5):,}" for name, value in found.items())
     print(json.dumps(found) if own.json else plain)

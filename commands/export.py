@@ -1,12 +1,23 @@
-"""`export`: a model alone, with any adapter merged in."""
+"""`export`: a model alone, with any adapter merged in, for other programs."""
 
 import os
 import shutil
 from pathlib import Path
 
-from config.arguments import ExportArguments, RunArguments
-from config.errors import UserError
-from model.weights import empty_model
+import torch
+from transformers import PreTrainedTokenizerFast
+
+from commands.model_card import model_card
+from config.arguments import ModelArguments, RunArguments
+from config.errors import RunError, UserError
+from config.logs import log
+from config.verbs import ExportArguments
+from data.encoding import Encoder
+from data.tokenizer import is_byte_level
+from model.formats.meta import write_meta
+from model.formats.source import ModelSource
+from model.probing import probe
+from model.weights import shapes_of
 from trainer.hardware import DTYPES
 from trainer.loading import check_vocabulary, open_source, open_tokenizer, stop_ids
 from trainer.ranks import alone
@@ -14,24 +25,96 @@ from trainer.writers import ModelWriter
 
 
 def run(args: RunArguments, own: ExportArguments) -> None:
-    if not own.to:
-        raise UserError("--to is missing: name a new folder to write")
-    target = Path(os.path.abspath(os.path.expanduser(own.to)))
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise UserError(f"--to {own.to} exists; name a new or an empty folder")
+    dtype = own.dtype or ("f16" if own.format == "gguf" else "fp32")
+    dtype = "fp16" if dtype == "f16" else dtype
+    if dtype == "q8_0" and own.format != "gguf":
+        raise UserError("--dtype q8_0 needs --format gguf")
+    if own.shards > 1 and own.format != "meta":
+        raise UserError("--shards needs --format meta")
+    target = _new_target(own)
     source = open_source(args.model)
     tokenizer = open_tokenizer(args.data, source, None, chats=False)
     check_vocabulary(source, tokenizer)
-    stored = source.tensors()
-    weights = ((name, stored(name)) for name, _ in empty_model(source.config).named_parameters())
-    stops = stop_ids(tokenizer, source, chats=bool(args.data.chat_template))
+    stops = stop_ids(tokenizer, source, chats=bool(tokenizer.chat_template))
 
     draft = target.with_name(f".partial-{target.name}-{os.getpid()}")
     try:
         with alone().together(f"writing {target}"):
             draft.mkdir(parents=True)
-            ModelWriter(source.config, tokenizer, stops).write(draft, weights, DTYPES[own.dtype])
-            draft.replace(target)
+            if own.format == "gguf":
+                _write_gguf(draft / target.name, source, tokenizer, stops, dtype)
+                (draft / target.name).replace(target)
+            else:
+                write = _write_hf if own.format == "hf" else _write_meta
+                write(
+                    draft, source, ModelWriter(source.config, tokenizer, stops), DTYPES[dtype], own
+                )
+                _check_reloaded(draft, source, DTYPES[dtype])
+                draft.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     print(target)
+
+
+def _new_target(own: ExportArguments) -> Path:
+    kind = "file" if own.format == "gguf" else "folder"
+    if not own.to:
+        raise UserError(f"--to is missing: name a new {kind} to write")
+    target = Path(os.path.abspath(os.path.expanduser(own.to)))
+    if target.suffix.lower() == ".gguf" and own.format != "gguf":
+        raise UserError(f"--to {own.to} looks like a GGUF file; add --format gguf")
+    if target.exists() and (kind == "file" or target.is_file() or any(target.iterdir())):
+        raise UserError(f"--to {own.to} exists; name a new {kind}")
+    return target
+
+
+def _write_hf(
+    folder: Path, source: ModelSource, writer: ModelWriter, dtype: torch.dtype, own: ExportArguments
+) -> None:
+    stored = source.tensors()
+    writer.write(folder, ((name, stored(name)) for name in shapes_of(source.config)), dtype)
+    (folder / "README.md").write_text(model_card(Path(own.to or "").name, source), encoding="utf-8")
+
+
+def _write_meta(
+    folder: Path, source: ModelSource, writer: ModelWriter, dtype: torch.dtype, own: ExportArguments
+) -> None:
+    write_meta(
+        folder, source.config, source.tensors(), dtype, own.shards, is_byte_level(writer.tokenizer)
+    )
+    writer.write_tokenizer(folder)
+
+
+def _write_gguf(
+    path: Path,
+    source: ModelSource,
+    tokenizer: PreTrainedTokenizerFast,
+    stops: list[int],
+    dtype: str,
+) -> None:
+    from model.formats.gguf_file import write_gguf
+    from model.formats.gguf_tokenizer import Vocabulary
+
+    encoder, turn = Encoder(tokenizer, False), {"role": "user", "content": "Hello"}
+    opening = (
+        encoder.chat_prompt([turn]) if tokenizer.chat_template else encoder.text_prompt("Hello")
+    )
+    write_gguf(
+        path,
+        path.stem,
+        source.config,
+        source.tensors(),
+        Vocabulary(tokenizer, stops, opening),
+        dtype,
+    )
+
+
+def _check_reloaded(folder: Path, source: ModelSource, dtype: torch.dtype) -> None:
+    written, stored = open_source(ModelArguments(source=str(folder))), source.tensors()
+    found = probe(written.config, written.tensors())
+    if not found.isfinite().all():
+        raise UserError("the written model's logits are not finite; in fp16, try --dtype bf16")
+    expected = probe(source.config, lambda name: stored(name).to(dtype))
+    if not torch.allclose(found, expected, rtol=1e-4, atol=1e-4):
+        raise RunError("the written model does not give the source's logits, so it is not kept")
+    log.info("Reloaded: its logits are the source's, at this precision.")

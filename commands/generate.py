@@ -1,65 +1,40 @@
-"""`generate`: print a model's continuation of a text, or its reply to a message."""
+"""`generate`: stream a model's answer to one prompt, or answer a file of them in batches."""
 
-from pathlib import Path
+import json
+from itertools import groupby
 
-from config.arguments import GenerateArguments, ModelArguments, RunArguments
+from commands.talking import Talker
+from config.arguments import RunArguments
 from config.errors import UserError
-from config.logs import log
-from data.encoding import Encoder
-from model.sampling import generate
-from trainer.hardware import DTYPES, choose_precision
-from trainer.loading import (
-    load_model,
-    open_source,
-    open_tokenizer,
-    require_head,
-    stop_ids,
-    vocabulary_size,
-)
-from trainer.ranks import alone
+from config.verbs import GenerateArguments
+from data.prompts import Prompt, read_prompts
 
 
 def run(args: RunArguments, own: GenerateArguments) -> None:
-    print(answer(args, own))
-
-
-def print_sample(checkpoint: Path, prompt: str, seed: int) -> None:
-    log.info("A sample from the best checkpoint, for the prompt %r:", prompt)
-    args = RunArguments(seed=seed, model=ModelArguments(source=str(checkpoint)))
-    run(args, GenerateArguments(prompt=prompt, temperature=0.6))
-
-
-def answer(args: RunArguments, own: GenerateArguments) -> str:
+    if (own.prompt is None) == (own.prompts is None):
+        raise UserError("give either --prompt TEXT or --prompts FILE")
+    column = args.data.prompt_field or args.data.messages_field or args.data.text_field
+    prompts = read_prompts(own.prompts, column) if own.prompts else []
+    talker = Talker(args, own, own.raw)
     if own.prompt is None:
-        raise UserError("--prompt is missing")
-    source = open_source(args.model)
-    require_head(source, reward=False)
-    tokenizer = open_tokenizer(args.data, source, None, chats=False)
-    chat = bool(tokenizer.chat_template) and not own.raw
-    if own.system and not chat:
-        raise UserError("--system needs a model with a chat template, and no --raw")
-    encoder = Encoder(tokenizer, args.data.special_tokens_in_text)
-    turns = {"system": own.system, "user": own.prompt}
-    messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-    prompt = encoder.chat_prompt(messages) if chat else encoder.text_prompt(own.prompt)
-    source.config.check_length(len(prompt) + own.max_new_tokens, "--max_new_tokens")
+        _answer_all(talker, prompts, args.seed, own.batch_size)
+        return
+    ids = talker.encode(Prompt.of("--prompt", own.prompt))
+    sampling = talker.sampling(ids, "--prompt")
+    for text in talker.stream(talker.source, ids, args.seed, sampling):
+        print(text, end="", flush=True)
+    print()
 
-    device = alone().device
-    model = load_model(
-        source, tokenizer, device, DTYPES[choose_precision(args.train.precision, device)]
-    )
-    tokens = generate(
-        model,
-        prompt,
-        max_new_tokens=own.max_new_tokens,
-        temperature=own.temperature,
-        stop_ids=stop_ids(tokenizer, source, chat),
-        vocab_size=vocabulary_size(tokenizer),
-        seed=args.seed,
-    )
-    # Decoded after the prompt, since SentencePiece drops the space that a text starts with.
-    lead = [] if chat else prompt
-    decode = tokenizer.backend_tokenizer.decode
-    return decode([*lead, *tokens], skip_special_tokens=False)[
-        len(decode(lead, skip_special_tokens=False)) :
-    ]
+
+def _answer_all(talker: Talker, prompts: list[Prompt], seed: int, size: int) -> None:
+    """Each prompt has its own seed and its own limit, so the batch size changes no reply."""
+    ids = [talker.encode(prompt) for prompt in prompts]
+    samplings = [talker.sampling(own, p.where) for own, p in zip(ids, prompts, strict=True)]
+    for (_, sampling), group in groupby(range(len(ids)), lambda i: (i // size, samplings[i])):
+        batch = list(group)
+        seeds = [seed + index for index in batch]
+        replies = talker.answer(talker.source, [ids[index] for index in batch], seeds, sampling)
+        for index, reply in zip(batch, replies, strict=True):
+            where, messages = prompts[index]
+            line = {"record": where, "prompt": messages[-1]["content"], "reply": reply}
+            print(json.dumps(line, ensure_ascii=False), flush=True)

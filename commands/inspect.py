@@ -9,10 +9,11 @@ from rich.console import Console
 from rich.text import Text
 from tokenizers import Tokenizer
 
-from config.arguments import InspectArguments, RunArguments
+from config.arguments import RunArguments
 from config.defaults import default_seq_len
 from config.errors import UserError
 from config.logs import log
+from config.verbs import InspectArguments
 from data.examples import Examples
 from data.lengths import Example
 from data.splits import Splits, find_corpora, hold_out, load_examples

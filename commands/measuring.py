@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedTokenizerFast
 
 from config.arguments import RunArguments
 from config.defaults import default_seq_len
@@ -27,7 +28,9 @@ class Bench(NamedTuple):
     ranks: Ranks
 
 
-def set_up(args: RunArguments, source: ModelSource, pairs: bool | None) -> Bench:
+def set_up(
+    args: RunArguments, source: ModelSource, pairs: bool | None
+) -> tuple[Bench, PreTrainedTokenizerFast]:
     train, named = find_corpora(args.data, pairs)
     if named and not train:  # With no training data, the limit can only mean the eval data.
         named = replace(named, max_records=args.data.max_examples)
@@ -58,4 +61,4 @@ def set_up(args: RunArguments, source: ModelSource, pairs: bool | None) -> Bench
     model = load_model(source, tokenizer, ranks.device, torch.float32)
     model.autocast_dtype = None if args.train.precision == "fp32" else DTYPES[args.train.precision]
     size = args.train.micro_batch_size or measuring_batch_size(examples.lengths, ranks.device.type)
-    return Bench(model, examples, size, ranks)
+    return Bench(model, examples, size, ranks), tokenizer

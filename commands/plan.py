@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from config.arguments import PlanArguments, RunArguments
+from config.arguments import RunArguments
 from config.defaults import TEXT_WINDOW
 from config.errors import UserError
 from config.settling import settle
+from config.verbs import PlanArguments
 from data.tokenizer import bpe_size, load_tokenizer
 from model.splitting import check_degrees
 from trainer.fitting import as_flags, cheapest, fit, fits

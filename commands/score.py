@@ -5,8 +5,9 @@ import json
 import numpy as np
 
 from commands.measuring import set_up
-from config.arguments import RunArguments, ScoreArguments
+from config.arguments import RunArguments
 from config.errors import UserError
+from config.verbs import ScoreArguments
 from trainer.evaluation import per_document
 from trainer.loading import open_source, require_head
 
@@ -17,7 +18,7 @@ def run(args: RunArguments, own: ScoreArguments) -> None:
     source = open_source(args.model)
     require_head(source, reward=True)
     args.data.seq_len = args.data.seq_len or source.config.usable_context
-    bench = set_up(args, source, pairs=None)
+    bench, _ = set_up(args, source, pairs=None)
     counts, opens = bench.examples.counts, bench.examples.column("opens_record")
     if counts["cut"] or counts["dropped"] or not (opens.all() or counts["divided"]):
         raise UserError(

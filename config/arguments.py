@@ -156,7 +156,10 @@ class TrainArguments:
     max_bad_steps: int = option(
         20, "Fail after this many steps in a row that were skipped or had a diverged loss.", least=1
     )
-    sample_prompt: str | None = option(None, "End the run by printing the model's answer to this.")
+    sample_prompt: list[str] | None = option(
+        None, "One or more prompts that the model answers at each evaluation."
+    )
+    sample_tokens: int = option(100, "Most tokens in such an answer.", least=1)
 
 
 @dataclass
@@ -286,77 +289,6 @@ class RunArguments:
     def assign(self, key: str, value: Any) -> None:
         group, _, name = key.rpartition(".")
         setattr(getattr(self, group) if group else self, name, value)
-
-
-@dataclass
-class InspectArguments:
-    """The output"""
-
-    also_reads = ("task", "model.source", "data.")
-    json: bool = option(False, "Print a line of JSON for every example.")
-    show: int = option(3, "How many examples to show, without --json.", least=0)
-
-
-@dataclass
-class EvaluateArguments:
-    """The output"""
-
-    also_reads = ("model.source", "data.", "train.precision", "train.micro", "train.eval_examples")
-    json: bool = option(False, "Print one JSON object: loss, perplexity and tokens.")
-
-
-@dataclass
-class GenerateArguments:
-    """What to generate"""
-
-    also_reads = ("seed", "model.source", "data.tokenizer", "data.chat_template", "train.precision")
-    prompt: str | None = option(None, "The text to continue, or the message to answer.")
-    system: str | None = option(None, "A system message, for a model with a chat template.")
-    raw: bool = option(False, "Continue the prompt as plain text, even with a chat model.")
-    max_new_tokens: int = option(256, "Most tokens to generate.", least=1)
-    temperature: float = option(0.8, "0 is greedy; higher is more varied.", least=0)
-
-
-@dataclass
-class ScoreArguments:
-    """The output is a line of JSON for each record of --data.eval"""
-
-    also_reads = ("model.source", "model.base", "data.", "train.precision", "train.micro")
-
-
-@dataclass
-class ExportArguments:
-    """What to write"""
-
-    also_reads = ("model.source", "model.base")
-    format: Literal["hf"] = option("hf", "A transformers model, with any adapter merged in.")
-    to: str | None = option(None, "A new folder to write.")
-    dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "Type of the written weights.")
-
-
-@dataclass
-class PlanArguments:
-    """The hardware to plan for, and the output"""
-
-    also_reads = ("",)
-    devices: int = option(1, "GPUs, or CPU ranks, over all nodes.", least=1)
-    memory_gb: float | None = option(
-        None, "Each device's memory, as on its label. Default: this machine's.", above=0
-    )
-    hardware: Literal["gpu", "cpu"] | None = option(
-        None, "gpu or cpu. Default: gpu if memory_gb is given, else what this machine has."
-    )
-    json: bool = option(False, "Print one JSON object.")
-
-
-VERB_ARGUMENTS: dict[str, Any] = {
-    "inspect": InspectArguments,
-    "plan": PlanArguments,
-    "evaluate": EvaluateArguments,
-    "generate": GenerateArguments,
-    "score": ScoreArguments,
-    "export": ExportArguments,
-}
 
 
 def options(group: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:

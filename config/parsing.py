@@ -17,6 +17,8 @@ from config.errors import UserError, first_line
 RECIPES = Path(__file__).parent / "recipes"
 LISTS, NUMBERS = list[str] | None, list[int] | None
 TEXTS = (str, str | None)
+POSITIONAL = "runs"
+AS_TYPED = ("train.sample_prompt", POSITIONAL)  # Brackets in these make no list.
 
 
 class Parser(ArgumentParser):
@@ -86,7 +88,11 @@ def _read_flags(
             sections[type(group)] = parser.add_argument_group(group.__doc__)
         default = "" if spec.default is None else f" Default: {_as_typed(spec.default)}."
         text = spec.metadata["help"] + default if key.startswith(shown) else argparse.SUPPRESS
-        sections[type(group)].add_argument(f"--{key}", help=text, **_flag_shape(spec.type))
+        if key == POSITIONAL:
+            parser.usage = "%(prog)s RUN... [--to FILE]"
+            parser.add_argument(key, nargs="*", metavar="RUN", help=text, default=[])
+        else:
+            sections[type(group)].add_argument(f"--{key}", help=text, **_flag_shape(spec.type))
 
     flags, unknown = parser.parse_known_args(argv)
     if unknown:
@@ -138,7 +144,7 @@ def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:
             return None if unset else str(value)
     elif hint == LISTS and value is not None:
         names = [str(name) for name in value] if isinstance(value, list) else [str(value)]
-        if len(names) == 1 and re.fullmatch(r"\[[^][]*\]", names[0]):
+        if len(names) == 1 and key not in AS_TYPED and re.fullmatch(r"\[[^][]*\]", names[0]):
             names = [name.strip(" \"'") for name in names[0][1:-1].split(",")]
         return None if names in ([], ["null"]) else names
     elif hint == NUMBERS and value not in (None, ["null"]):

@@ -55,6 +55,10 @@ def bpe_size(name: str) -> int | None:
     return int(size)
 
 
+def is_byte_level(tokenizer: PreTrainedTokenizerFast) -> bool:
+    return tokenizer.backend_tokenizer.decoder.decode(["Ġa"]) == " a"
+
+
 def check_extends(tokenizer: PreTrainedTokenizerFast, own: PreTrainedTokenizerFast) -> bool:
     """Whether `tokenizer` has all of a model's `own` tokens; False if it lacks only added ones.
 

@@ -1,6 +1,6 @@
-"""Who attends to whom: tokens within their own document, or a new token to a cache.
+"""Causal attention within each document.
 
-Both take q, k and v as [tokens, heads, head_dim], and the head counts from those shapes.
+It takes q, k and v as [tokens, heads, head_dim], and the head counts from those shapes.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,33 +39,14 @@ class WithinDocuments:
         return torch.cat([_attend(*document) for document in documents], 1).squeeze(0)
 
 
-class KeyValueCache:
-    """One layer's attention while generating: first the whole prompt, then a token at a time."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self.store: Tensor | None = None  # [2, room, kv_heads, head_dim]
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        start, self.length = self.length, self.length + len(k)
-        if self.store is None or self.length > self.store.shape[1]:
-            grown = k.new_empty(2, 2 * self.length, *k.shape[1:])
-            if self.store is not None:
-                grown[:, :start] = self.store[:, :start]
-            self.store = grown
-        self.store[0, start : self.length], self.store[1, start : self.length] = k, v
-        keys, values = self.store[:, None, : self.length]
-        return _attend(q[None], keys, values, causal=start == 0)[0]
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool = True) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Attention on [documents, tokens, heads, head_dim]."""
     group = q.shape[2] // k.shape[2]
     if q.is_cuda and group > 1 and not _has_flash_kernel(q):
         # With grouped queries, CUDA would fall back to a kernel of quadratic memory.
         k, v, group = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2), 1
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=group > 1)
+    out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=group > 1)
     return out.transpose(1, 2)
 
 

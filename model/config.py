@@ -66,6 +66,17 @@ class LlamaConfig:
                 f"of {self.window}, and attention beyond it is not supported; keep within it"
             )
 
+    def refuse_beyond_llama(self, option: str) -> None:
+        """For a format that knows LLaMA itself and none of its relatives."""
+        extras = {
+            "a reward head": self.reward,
+            "biases": self.qkv_bias or self.o_bias or self.mlp_bias,
+            "norms on queries and keys": self.qk_norm,
+            "a sliding window": self.window,
+        }
+        for what in (what for what, found in extras.items() if found):
+            raise UserError(f"{option} cannot hold a model with {what}")
+
     def check_agrees(self, args: ModelArguments) -> None:
         """A shape option cannot change a model that exists, and must not seem to."""
         for name in SHAPE:

@@ -147,11 +147,19 @@ class Llama(nn.Module):
         if self.config.tie_embeddings and not self.config.reward:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def forward(self, batch: Documents, per_document: bool = False) -> Tensor:
+    def forward(
+        self, batch: Documents, per_document: bool = False, caches: Sequence[Attend] = ()
+    ) -> Tensor:
         """The summed loss of the scored tokens, or each document's log-probability of them.
 
         A reward model gives each document's reward, read at its last token.
+        With `caches`, as in generation, it gives the scored tokens' logits.
         """
+        if caches:
+            with self.autocast(batch.input_ids.device):
+                return self.lm_head(
+                    self.model(batch.input_ids, batch.positions, caches, batch.scored)
+                )
         attend = self.across_ranks(WithinDocuments(batch.lengths, batch.boundaries))
         decode = partial(
             self.model, batch.input_ids, batch.positions, [attend] * self.config.n_layers

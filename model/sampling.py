@@ -1,39 +1,71 @@
-"""Generating tokens, one at a time, with a key-value cache."""
+"""Generating tokens for several prompts at once, with a key-value cache."""
 
-from collections.abc import Collection, Iterator, Sequence
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from types import SimpleNamespace
 
 import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from model.attention import KeyValueCache
-from model.llama import Llama
+from model.cache import KeyValueCache, Places
+
+# Not cuDNN's, which would be built anew for each token.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-@torch.inference_mode()
-def generate(
-    model: Llama,
-    prompt: Sequence[int],
-    *,
-    max_new_tokens: int,
-    temperature: float,
-    stop_ids: Collection[int],
-    vocab_size: int,
-    seed: int,
-) -> Iterator[int]:
-    """The tokens after `prompt`, up to a stop token. Ids from `vocab_size` up are never chosen."""
-    device = model.lm_head.weight.device
-    generator = torch.Generator(device).manual_seed(seed)
-    caches = [KeyValueCache() for _ in range(model.config.n_layers)]
-    input_ids = torch.tensor(prompt, device=device)
-    for _ in range(max_new_tokens):
-        positions = torch.arange(len(input_ids), device=device) + caches[0].length
-        hidden = model.model(input_ids, positions, caches)
-        logits = model.lm_head(hidden[-1])[:vocab_size].float()
-        if temperature == 0:
-            input_ids = logits.argmax()[None]
-        else:
-            probabilities = ((logits - logits.max()) / temperature).softmax(-1)
-            input_ids = torch.multinomial(probabilities, 1, generator=generator)
-        token = int(input_ids)
-        if token in stop_ids:
-            return
-        yield token
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+
+    def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """A token for each row of `logits`, from a number between 0 and 1 for each."""
+        if self.temperature == 0:
+            return logits.argmax(1)
+        logits, ids = logits.double().sort(dim=1, descending=True)
+        reached = ((logits - logits[:, :1]) / self.temperature).softmax(1).cumsum(1)
+        last = (reached[:, :-1] < self.top_p).sum(1, keepdim=True)  # Of the tokens that are kept.
+        chosen = (reached < draws[:, None] * reached.gather(1, last)).sum(1, keepdim=True)
+        return ids.gather(1, chosen)[:, 0]
+
+
+@dataclass(frozen=True)
+class TokenSource:
+    module: nn.Module  # A Llama, or an engine around one.
+    layers: int
+    device: torch.device
+    stop_ids: Collection[int]
+    vocab_size: int  # Higher ids are never chosen.
+    agree: Callable[[list[int]], list[int]] = list  # Makes ranks take the same tokens.
+
+    @torch.no_grad()
+    def __call__(
+        self, prompts: Sequence[Sequence[int]], seeds: Sequence[int], sampling: Sampling
+    ) -> Iterator[tuple[int, int]]:
+        """Each new token, after the index of its prompt. A stop token is not given."""
+        chances = [random.Random(seed) for seed in seeds]
+        places = Places([len(prompt) for prompt in prompts], self.device)
+        caches = [KeyValueCache(places) for _ in range(self.layers)]
+        active, tokens = list(range(len(prompts))), list(chain(*prompts))
+        for _ in range(sampling.max_new_tokens):
+            batch = SimpleNamespace(
+                input_ids=torch.tensor(tokens, device=self.device),
+                positions=places.positions,
+                scored=places.last_rows,
+            )
+            with sdpa_kernel(KERNELS):
+                logits = self.module(batch, caches=caches)[:, : self.vocab_size]
+            draws = torch.tensor([chances[index].random() for index in active], device=self.device)
+            tokens = self.agree(sampling.choose(logits, draws).tolist())
+            going = [row for row, token in enumerate(tokens) if token not in self.stop_ids]
+            active, tokens = [active[row] for row in going], [tokens[row] for row in going]
+            yield from zip(active, tokens, strict=True)
+            if not going:
+                return
+            places.advance(going)
+            for cache in caches:
+                cache.keep(going)

@@ -5,8 +5,9 @@ import re
 import pytest
 from helpers import ROOT, inspect
 
-from config.arguments import VERB_ARGUMENTS, RunArguments, options
+from config.arguments import RunArguments, options
 from config.parsing import recipe_names
+from config.verbs import VERB_ARGUMENTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -20,7 +20,6 @@ from model.formats import tensors
 from model.formats.config_json import write_config
 from model.formats.source import ModelSource
 from model.rotary import frequencies
-from model.sampling import generate
 from model.weights import empty_model, fill, random_weights
 
 CPU = torch.device("cpu")
@@ -207,15 +206,6 @@ def test_a_batch_with_no_target_has_zero_loss_and_zero_gradients(tmp_path):
     loss.backward()
     assert loss == 0
     assert all(not parameter.grad.any() for parameter in model.parameters())
-
-
-def test_cached_greedy_generation_matches_transformers(tmp_path):
-    reference = random_model(eos_token_id=None)
-    reference.save_pretrained(tmp_path)
-    (prompt,) = documents(5)
-    expected = reference.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)
-    options = {"max_new_tokens": 40, "temperature": 0, "stop_ids": [], "vocab_size": 258, "seed": 0}
-    assert list(generate(ours(tmp_path), prompt, **options)) == expected[0, 5:].tolist()
 
 
 def test_new_weights_have_the_usual_scale():

@@ -68,7 +68,10 @@ def runs(root, chats):
         sources = {"qwen3": "qwen3", "lora": "plain-", "dpo": "plain-"}
         source = ["--model.source", root / sources[method]] if method in sources else []
         data = pairs if "--task" in flags else chats
-        return tiny_run(data, root / name, SHORT, flags, source, *more)
+        samples = (
+            "" if method == "reward" else "--train.sample_tokens 3 --train.sample_prompt a bcd"
+        )
+        return tiny_run(data, root / name, SHORT, flags, source, samples, *more)
 
     def jobs(cases):
         return {
@@ -115,6 +118,11 @@ def test_a_split_run_gives_the_plain_result(runs, root, case):
     method, folder = case[0], root / named(*case)
     assert "parallel 2" in runs[named(*case)][0].err
     assert_same_curves(folder, root / f"plain-{method}", 2e-2 if method == "bf16" else 1e-4)
+    if method != "bf16":
+        samples = [
+            [line.get("samples") for line in metrics(f)] for f in (folder, root / f"plain-{method}")
+        ]
+        assert samples[0] == samples[1]
     if method not in ("lora", "bf16"):
         assert_same_weights(folder, root / f"plain-{method}", 2e-4)
 

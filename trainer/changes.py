@@ -36,6 +36,7 @@ FREE = (
     "train.early_stopping",
     "train.max_bad_steps",
     "train.sample_prompt",
+    "train.sample_tokens",
 )
 # These are judged by what they lead to: the steps, the weights, the examples.
 LENGTH = ("train.max_steps", "train.epochs")

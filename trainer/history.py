@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import shutil
+import textwrap
 import time
 from io import BytesIO
 from pathlib import Path
@@ -11,13 +12,15 @@ from typing import Any
 
 import pandas as pd
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainer.files import replace_file, sync
 
 Metrics = dict[str, Any]
 METRICS_FILE = "metrics.jsonl"
+TEXT = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
 
 
 def read_metrics(folder: Path) -> list[Metrics]:
@@ -78,6 +81,13 @@ def _as_json(line: Metrics) -> bytes:
 def _as_event(line: Metrics) -> Event:
     numbers = {k: v for k, v in line.items() if k != "step" and isinstance(v, int | float)}
     values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
+    for number, sample in enumerate(line.get("samples", []), 1):
+        # TensorBoard reads text as Markdown, but for an indented block.
+        text = textwrap.indent(
+            f"{sample['prompt']}\n---\n{sample['reply']}", "    ", lambda _: True
+        )
+        tensor = TensorProto(dtype="DT_STRING", string_val=[text.encode()])
+        values.append(Summary.Value(tag=f"sample/{number}", metadata=TEXT, tensor=tensor))
     return Event(wall_time=time.time(), step=line["step"], summary=Summary(value=values))
 
 

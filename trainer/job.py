@@ -12,6 +12,7 @@ from model.weights import Weights
 from trainer.memory import Setup
 from trainer.ranks import Ranks
 from trainer.run_folder import RunFolder
+from trainer.samples import Samples
 from trainer.state import RunRecord
 from trainer.stops import StopWatch
 from trainer.writers import ModelWriter
@@ -28,6 +29,9 @@ class Job:
     saved: list[str]  # Parameters that the model file holds.
     writer: ModelWriter
     data: Splits
+    chats: bool
+    eval_bytes: int  # Of the eval data's scored text; 0 for pairs.
+    samples: Samples | None
     folder: RunFolder
     ranks: Ranks
     stops: StopWatch

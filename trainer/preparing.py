@@ -5,6 +5,8 @@ from config.deepspeed_file import DeepSpeedFile
 from config.defaults import ranks_on_this_node
 from config.errors import UserError
 from config.logs import log
+from data.byte_counts import scored_bytes
+from data.summary import cautions
 from model.formats.meta import MetaSource
 from model.splitting import check_degrees
 from trainer import changes
@@ -16,9 +18,11 @@ from trainer.memory import Demand, Setup
 from trainer.ranks import Ranks
 from trainer.room import check_disk
 from trainer.run_folder import RunFolder
+from trainer.samples import Samples
 from trainer.starting import Origin
 from trainer.state import Layout, RunRecord
 from trainer.stops import StopWatch
+from trainer.summary import overview
 from trainer.workload import Skeleton, Workload
 from trainer.writers import AdapterWriter, ModelWriter
 
@@ -69,6 +73,9 @@ def prepare_job(
         saved=skeleton.saved,
         writer=writer,
         data=data,
+        chats=work.chats,
+        eval_bytes=scored_bytes(data.eval, work.tokenizer) if args.task == "lm" else 0,
+        samples=Samples(args, writer, work.chats) if args.train.sample_prompt else None,
         folder=folder,
         ranks=ranks,
         stops=stops,
@@ -76,7 +83,7 @@ def prepare_job(
         weights_may_vanish=bool(source) and not isinstance(source, MetaSource),
     )
     check_disk(job)
-    folder.claim(run, args.train.keep_last)
+    folder.claim(run, args.train.keep_last, {"summary": overview(job), "cautions": cautions(data)})
     ranks.on_first(f"writing in {folder.path}", lambda: writer.prepare(bool(folder.start)))
     if folder.start:
         changes.say_changes(run, folder.start.run, folder.start.state.step)

@@ -41,11 +41,16 @@ class Progress:
             )
         if "sample_loss" in line:
             held_out = f"eval loss {line['eval_loss']:.4f}, " if "eval_loss" in line else ""
+            if "eval_perplexity" in line:
+                held_out += f"perplexity {line['eval_perplexity']:.4g}, "
+                held_out += f"{line['eval_bits_per_byte']:.3f} bits a byte, "
             if "eval_accuracy" in line:
                 held_out += (
                     f"accuracy {line['eval_accuracy']:.1%}, margin {line['eval_margin']:.3f}, "
                 )
             log.info("%s: %straining sample %.4f", step, held_out, line["sample_loss"])
+        for sample in line.get("samples", []):
+            log.info("  %r -> %r", sample["prompt"], sample["reply"])
 
     def close(self) -> None:
         self.bar.close()

@@ -59,9 +59,14 @@ class RunFolder:
         finally:
             folder._leave()
 
-    def claim(self, run: RunRecord, keep_last: int) -> None:
-        """Make the folder this run's, with a history that ends where training takes up."""
-        self.ranks.on_first(f"writing in {self.path}", lambda: self._write_opening_files(run))
+    def claim(self, run: RunRecord, keep_last: int, notes: dict[str, Any]) -> None:
+        """Make the folder this run's, with a history that ends where training takes up.
+
+        The `notes` are kept for the report.
+        """
+        self.ranks.on_first(
+            f"writing in {self.path}", lambda: self._write_opening_files(run, notes)
+        )
         if self.start and not self.store.latest:
             before = readable_checkpoints(self.start.path.parent)
             best = best_of([c for c in before if c.state.step <= self.start.state.step])
@@ -152,8 +157,24 @@ class RunFolder:
             return RunRecord.from_json(json.loads((self.path / RUN_FILE).read_bytes()))
         return None
 
-    def _write_opening_files(self, run: RunRecord) -> None:
-        raw = {"format_version": FORMAT_VERSION, **asdict(run)}
+    def _resumes(self, run: RunRecord) -> list[dict[str, Any]]:
+        if not self.start:
+            return []
+        earlier, step = [], self.start.state.step
+        with suppress(FileNotFoundError, ValueError, KeyError):
+            earlier = json.loads((self.start.path.parent / RUN_FILE).read_bytes())["resumes"]
+        return [
+            *(e for e in earlier if e["step"] < step),
+            {"step": step, "layout": str(run.layout)},
+        ]
+
+    def _write_opening_files(self, run: RunRecord, notes: dict[str, Any]) -> None:
+        raw = {
+            "format_version": FORMAT_VERSION,
+            **asdict(run),
+            **notes,
+            "resumes": self._resumes(run),
+        }
         replace_file(self.path / RUN_FILE, json.dumps(raw, indent=2).encode())
         tree: dict[str, Any] = {}
         # A pause belongs to one command, not to the run.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from config.logs import log
+from data.byte_counts import other_units
 from data.examples import Examples, Indices
 from data.order import Order, passes_needed
 from model.compiling import compile_model
@@ -167,13 +168,18 @@ class SFTrainer:
 
     def evaluate(self) -> Metrics:
         state, data = self.state, self.job.data
-        line = {"sample_loss": self.sample_loss()}
+        line: Metrics = {"sample_loss": self.sample_loss()}
         if state.step == 0:
             state.start_sample_loss = line["sample_loss"]
+        if self.job.samples:
+            line["samples"] = self.job.samples.take(self.module, self.ranks)
         if not len(data.eval):
             return line
-        line |= {f"eval_{name}": value for name, value in self.measure(data.eval).items()}
-        loss = line["eval_loss"]
+        means = self.measure(data.eval)
+        loss = means["loss"]
+        if self.job.eval_bytes:
+            means |= other_units(loss, data.eval, self.job.eval_bytes)
+        line |= {f"eval_{name}": value for name, value in means.items()}
         sound = math.isfinite(loss) and not guards.has_diverged(line["sample_loss"], state)
         state.eval_loss = loss if sound else None
         if state.step == 0:

@@ -6,17 +6,18 @@ import shlex
 
 from config.logs import log
 from data.summary import cautions, describe
+from trainer.history import read_metrics
 from trainer.job import Job
 from trainer.state import TrainState
 from trainer.stops import Stop
 
 
-def open_run(job: Job) -> None:
+def overview(job: Job) -> dict[str, str]:
     args, config, data = job.args, job.model.config, job.data
     total = sum(p.numel() for p in job.model.parameters())
     trained = sum(p.numel() for p in job.model.parameters() if p.requires_grad)
     epochs = job.run.steps / math.ceil(len(data.train) / args.train.batch_size)
-    rows = {
+    return {
         "Model": f"{args.model.source or 'new'}: {total:,} parameters, {trained / total:.1%} "
         f"trainable (width {config.dim}, {config.n_layers} layers, {config.vocab_size:,} tokens)",
         "Train": f"{describe(data.train)}; seq_len {args.data.seq_len}",
@@ -26,15 +27,18 @@ def open_run(job: Job) -> None:
         "Layout": f"{job.run.layout}, micro-batch {job.setup.micro_batch_size}"
         + ", activation checkpointing" * job.setup.recompute
         + ", compiled" * job.setup.compiled,
-        "Folder": _near(job.folder.path),
+        "Folder": near(job.folder.path),
     }
-    for name, text in rows.items():
+
+
+def open_run(job: Job) -> None:
+    for name, text in overview(job).items():
         log.info("%-7s %s", name, text)
-    for note in cautions(data):
+    for note in cautions(job.data):
         log.warning("%s", note)
     if start := job.folder.start:
-        log.info("Resuming from %s", _near(start.path))
-        if start.state.step == args.freeze.until_step:
+        log.info("Resuming from %s", near(start.path))
+        if start.state.step == job.args.freeze.until_step:
             log.info("The frozen weights are released")
 
 
@@ -56,16 +60,20 @@ def close_run(job: Job, state: TrainState, finished: bool, stop: Stop | None, ve
         return
     loss, start = best.state.eval_loss, state.start_eval_loss
     measured = f", eval loss {loss:.4f} from {start:.4f}" if loss is not None and start else ""
-    log.info("Finished at step %d. Best checkpoint: %s%s", state.step, _near(best.path), measured)
+    log.info("Finished at step %d. Best checkpoint: %s%s", state.step, near(best.path), measured)
     if loss is not None and start is not None and loss >= start:
         log.warning("no checkpoint beat the start: the model was at least as good before training")
-    name, rest = (
-        ("score", "--data.eval FILE")
-        if job.model.config.reward
-        else ("generate", "--prompt 'Hello'")
-    )
-    log.info("Next: %s %s --model.source %s %s", verb, name, shlex.quote(_near(folder.path)), rest)
+    for line in read_metrics(folder.path) if job.ranks.is_first else []:
+        for sample in line.get("samples", []) if line["step"] == best.state.step else []:
+            log.info("Its sample for the prompt %r:", sample["prompt"])
+            print(sample["reply"], flush=True)
+    name, rest = "generate", " --prompt 'Hello'"
+    if job.model.config.reward:
+        name, rest = "score", " --data.eval FILE"
+    elif job.chats:
+        name, rest = "chat", ""
+    log.info("Next: %s %s --model.source %s%s", verb, name, shlex.quote(near(folder.path)), rest)
 
 
-def _near(path: os.PathLike[str]) -> str:
+def near(path: os.PathLike[str]) -> str:
     return min(os.fspath(path), os.path.relpath(path), key=len)

@@ -36,7 +36,7 @@ class ModelWriter:
         """Write what all of a run's checkpoints share."""
 
     def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
-        self._write_tokenizer(folder)
+        self.write_tokenizer(folder)
         write_config(folder, self.config, dtype, self._token_ids())
         write_tensors(folder, shapes_of(self.config), weights, dtype)
 
@@ -47,7 +47,7 @@ class ModelWriter:
             "pad_token_id": self.tokenizer.pad_token_id,
         }
 
-    def _write_tokenizer(self, folder: Path) -> None:
+    def write_tokenizer(self, folder: Path) -> None:
         if self.config.reward and self.tokenizer.pad_token_id in (None, *self.stop_ids):
             # transformers reads the reward at the last token that is not padding, so a stop
             # token must not pass for padding.
@@ -96,7 +96,7 @@ class AdapterWriter(ModelWriter):
         draft.rename(self.kept_at)
 
     def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
-        self._write_tokenizer(folder)
+        self.write_tokenizer(folder)
         (folder / "generation_config.json").write_text(json.dumps(self._token_ids(), indent=2))
         record = {
             "fingerprint": self.fingerprint,

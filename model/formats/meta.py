@@ -192,16 +192,11 @@ def write_meta(
 
 
 def _check_writable(config: LlamaConfig, shards: int) -> None:
-    unknown = {
-        "a reward head": config.reward,
-        "biases": config.qkv_bias or config.o_bias or config.mlp_bias,
-        "norms on queries and keys": config.qk_norm,
-        "a sliding window": config.window,
-        "heads that are not dim / n_heads wide": config.head_dim * config.n_heads != config.dim,
-        "rope scaling other than LLaMA 3.1's": config.rope_scaling not in ({}, SCALED_ROPE),
-    }
-    for what in (what for what, found in unknown.items() if found):
-        raise UserError(f"--format meta cannot hold a model with {what}")
+    config.refuse_beyond_llama("--format meta")
+    if config.head_dim * config.n_heads != config.dim:
+        raise UserError("--format meta cannot hold heads that are not dim / n_heads wide")
+    if config.rope_scaling not in ({}, SCALED_ROPE):
+        raise UserError("--format meta cannot hold rope scaling other than LLaMA 3.1's")
     common = math.gcd(config.n_kv_heads, config.ffn_dim, config.vocab_size)
     if common % shards:
         fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)

@@ -1,0 +1,61 @@
+"""An exported model's README: the facts of its run, and no path of the machine that it ran on."""
+
+import math
+import os
+from typing import Any
+
+import yaml
+
+from model.formats.source import ModelSource
+from model.weights import shapes_of
+from trainer.checkpoint import Checkpoint
+from trainer.loading import find_checkpoint
+
+TASKS = {"lm": "next-token prediction", "reward": "a reward model on pairs", "dpo": "DPO on pairs"}
+
+
+def model_card(title: str, source: ModelSource) -> str:
+    config, checkpoint = source.config, find_checkpoint(source.name)
+    task = "text-classification" if config.reward else "text-generation"
+    header: dict[str, Any] = {
+        "library_name": "transformers",
+        "pipeline_tag": task,
+        "tags": ["llamatrain"],
+    }
+    facts = {
+        "Parameters": f"{sum(map(math.prod, shapes_of(config).values())):,}",
+        "Shape": f"width {config.dim}, {config.n_layers} layers, {config.vocab_size:,} tokens",
+        "Context": f"{config.context:,} tokens",
+    }
+    if checkpoint:
+        facts |= _of_the_run(checkpoint)
+        if (base := checkpoint.run.settings["model.source"]) and _is_on_the_hub(base):
+            header["base_model"] = base
+    rows = "".join(f"| {name} | {text} |\n" for name, text in facts.items())
+    return f"---\n{yaml.safe_dump(header)}---\n\n# {title}\n\n| | |\n|---|---|\n{rows}"
+
+
+def _of_the_run(checkpoint: Checkpoint) -> dict[str, str]:
+    settings, state = checkpoint.run.settings, checkpoint.state
+    base, rank = settings["model.source"], settings["lora.rank"]
+    data = [name if _is_on_the_hub(name) else "local files" for name in settings["data.train"]]
+    facts = {
+        "Started from": (base if _is_on_the_hub(base) else "a local model")
+        if base
+        else "random weights",
+        "Method": TASKS[settings["task"]]
+        + (f", with LoRA of rank {rank} merged in" if rank else ""),
+        "Data": ", ".join(dict.fromkeys(data)),
+        "Training": f"{state.step:,} steps of {settings['train.batch_size']} examples: "
+        f"{state.tokens:,} tokens, {state.epoch:.3g} epochs",
+        "Optimizer": f"{settings['optim.name']}, {settings['optim.schedule']} schedule, "
+        f"peak rate {settings['optim.lr']:g}",
+    }
+    if state.eval_loss is not None and state.start_eval_loss is not None:
+        facts["Eval loss"] = f"{state.eval_loss:.4f}, from {state.start_eval_loss:.4f}"
+    return facts
+
+
+def _is_on_the_hub(name: str) -> bool:
+    """A run stores each local path as an absolute one."""
+    return not os.path.isabs(name) and not any(sign in name for sign in "*?[~")

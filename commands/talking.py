@@ -1,0 +1,53 @@
+"""What `generate` and `chat` share: a model that is ready to be prompted."""
+
+from functools import cached_property
+
+from config.arguments import RunArguments
+from config.verbs import SamplingArguments
+from data.prompts import Prompt
+from model.sampling import Sampling, TokenSource
+from trainer.hardware import DTYPES, choose_precision
+from trainer.loading import (
+    load_model,
+    open_source,
+    open_tokenizer,
+    require_head,
+    stop_ids,
+    vocabulary_size,
+)
+from trainer.ranks import alone
+from trainer.speaking import Speaker
+
+USUAL_LENGTH = 256
+
+
+class Talker(Speaker):
+    def __init__(self, args: RunArguments, own: SamplingArguments, raw: bool) -> None:
+        self.args, self.own, self.model = args, own, open_source(args.model)
+        require_head(self.model, reward=False)
+        self.tokenizer = open_tokenizer(args.data, self.model, None, chats=False)
+        chat = bool(self.tokenizer.chat_template) and not raw
+        super().__init__(self.tokenizer, self.model.config, chat, args.data.special_tokens_in_text)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if self.own.system is not None and prompt.messages[0]["role"] != "system":
+            system = {"role": "system", "content": self.own.system}
+            prompt = prompt._replace(messages=[system, *prompt.messages])
+        return super().encode(prompt)
+
+    def sampling(self, ids: list[int], where: str) -> Sampling:
+        asked = self.own.max_new_tokens
+        self.config.check_length(len(ids) + (asked or 0), "--max_new_tokens")
+        length = asked or min(USUAL_LENGTH, self.room(ids, where))
+        return Sampling(length, self.own.temperature, self.own.top_p)
+
+    @cached_property
+    def source(self) -> TokenSource:
+        """Loads the weights, so a faulty prompt is refused before that."""
+        device, tokenizer = alone().device, self.tokenizer
+        dtype = DTYPES[choose_precision(self.args.train.precision, device)]
+        model, stops = (
+            load_model(self.model, tokenizer, device, dtype),
+            stop_ids(tokenizer, self.model, self.chat),
+        )
+        return TokenSource(model, self.config.n_layers, device, stops, vocabulary_size(tokenizer))

@@ -1,0 +1,115 @@
+"""The verbs' own options. `also_reads` lists the run's options that a verb's help shows."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from config.arguments import option
+
+
+@dataclass
+class InspectArguments:
+    """The output"""
+
+    also_reads = ("task", "model.source", "data.")
+    json: bool = option(False, "Print a line of JSON for every example.")
+    show: int = option(3, "How many examples to show, without --json.", least=0)
+
+
+@dataclass
+class EvaluateArguments:
+    """The output"""
+
+    also_reads = ("model.source", "data.", "train.precision", "train.micro", "train.eval_examples")
+    json: bool = option(False, "Print one JSON object: loss, perplexity, bits_per_byte and tokens.")
+
+
+@dataclass
+class SamplingArguments:
+    also_reads = ("seed", "model.source", "data.tokenizer", "data.chat_template", "train.precision")
+    system: str | None = option(None, "A system message, for a model with a chat template.")
+    max_new_tokens: int | None = option(
+        None, "Most tokens in a reply. Default: 256, or what the model's context leaves.", least=1
+    )
+    temperature: float = option(0.8, "0 is greedy; higher is more varied.", least=0)
+    top_p: float = option(
+        1.0, "Choose among the likeliest tokens that make up this share.", above=0, most=1
+    )
+
+
+@dataclass
+class GenerateArguments(SamplingArguments):
+    """What to generate"""
+
+    prompt: str | None = option(None, "The text to continue, or the message to answer.")
+    prompts: str | None = option(
+        None, "A file of prompts: a text file with one on each line, or records, as for training."
+    )
+    batch_size: int = option(16, "Prompts of the file to answer at once.", least=1)
+    raw: bool = option(False, "Continue the prompt as plain text, even with a chat model.")
+
+
+@dataclass
+class ChatArguments(SamplingArguments):
+    """The replies"""
+
+
+@dataclass
+class ReportArguments:
+    """The report"""
+
+    also_reads = ()
+    runs: list[str] | None = option(None, "One or more run folders.")
+    to: str | None = option(
+        None, "The file to write. Default: report.html in the run's folder or, for several, here."
+    )
+
+
+@dataclass
+class ScoreArguments:
+    """The output is a line of JSON for each record of --data.eval"""
+
+    also_reads = ("model.source", "model.base", "data.", "train.precision", "train.micro")
+
+
+@dataclass
+class ExportArguments:
+    """What to write"""
+
+    also_reads = ("model.source", "model.base", "data.tokenizer", "data.chat_template")
+    format: Literal["hf", "gguf", "meta"] = option(
+        "hf", "A transformers folder; a file for llama.cpp; or Meta's params.json and shards."
+    )
+    to: str | None = option(None, "A new folder to write or, for gguf, a new file.")
+    dtype: Literal["fp32", "bf16", "fp16", "f16", "q8_0"] | None = option(
+        None,
+        "Type of the weights: fp32, bf16, fp16 (or f16), and for gguf q8_0. "
+        "Default: fp32; for gguf f16.",
+    )
+    shards: int = option(1, "For meta: the number of consolidated.NN.pth files.", least=1)
+
+
+@dataclass
+class PlanArguments:
+    """The hardware to plan for, and the output"""
+
+    also_reads = ("",)
+    devices: int = option(1, "GPUs, or CPU ranks, over all nodes.", least=1)
+    memory_gb: float | None = option(
+        None, "Each device's memory, as on its label. Default: this machine's.", above=0
+    )
+    hardware: Literal["gpu", "cpu"] | None = option(
+        None, "gpu or cpu. Default: gpu if memory_gb is given, else what this machine has."
+    )
+    json: bool = option(False, "Print one JSON object.")
+
+
+VERB_ARGUMENTS: dict[str, Any] = {
+    "inspect": InspectArguments,
+    "plan": PlanArguments,
+    "evaluate": EvaluateArguments,
+    "generate": GenerateArguments,
+    "chat": ChatArguments,
+    "report": ReportArguments,
+    "score": ScoreArguments,
+    "export": ExportArguments,
+}

@@ -1,0 +1,143 @@
+"""export. With llama-server on the PATH, llama.cpp itself runs the GGUF files."""
+
+import json
+import shutil
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import gguf
+import pytest
+import torch
+from helpers import call, free_port, ok, refused, started, tiny_run, wait_until, words
+from references import load, random_model
+from test_model import ROPES, documents, reference_logits
+from tokenizers import normalizers
+from transformers import AutoModelForCausalLM
+
+from data.tokenizer import load_tokenizer
+
+TEXTS = ["red cat", "It's 12,345 o'clock:\n\tnaïve  café   7", "東京 🦙 over\n\nthe hill"]
+
+
+@pytest.fixture(scope="module", params=["bytes", "bpe:300", "sentencepiece"])
+def run(request, tmp_path_factory, chats, sentencepiece_file):
+    folder = tmp_path_factory.mktemp("export") / "run"
+    tokenizer = sentencepiece_file if request.param == "sentencepiece" else request.param
+    flags = "--train.max_steps 60 --train.eval_every 0 --optim.lr 1e-2 --data.add_tokens owl"
+    ok(tiny_run(chats, folder, flags, "--data.seq_len 256 --data.tokenizer", tokenizer))
+    return folder
+
+
+@contextmanager
+def llama_cpp(file):
+    port = free_port()
+
+    def post(path, **body):
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode()
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return json.load(reply)
+
+    def ready():
+        assert server.poll() is None, file.with_suffix(".log").read_text()[-2000:]
+        with suppress(OSError):
+            return post("tokenize", content="a")
+
+    command = words("llama-server --host 127.0.0.1 -t 1 --jinja --port", port, "-m", file)
+    with started(command, file.with_suffix(".log")) as server:
+        wait_until(ready)
+        yield post
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not installed")
+def test_llama_cpp_reads_and_answers_as_we_do(run, tmp_path):
+    ok("export --format gguf --model.source", run, "--to", tmp_path / "model.gguf")
+    tokenizer = load(run / "best")[1]
+    with llama_cpp(tmp_path / "model.gguf") as post:
+        for text in TEXTS:
+            messages = [{"role": "user", "content": text}]
+            prompt = post("apply-template", messages=messages)["prompt"]
+            expected = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False
+            )
+            assert post("tokenize", content=prompt, add_special=True)["tokens"] == expected
+            reply = post("v1/chat/completions", messages=messages, temperature=0, max_tokens=12)
+            ours = ok(
+                "generate --temperature 0 --max_new_tokens 12 --model.source",
+                run,
+                "--prompt",
+                [text],
+            )
+            assert reply["choices"][0]["message"]["content"].strip() == ours.out.strip()
+
+
+def test_a_gguf_file_holds_the_template_the_stop_token_and_the_vocabulary(run, tmp_path):
+    ok("export --format gguf --model.source", run, "--to", tmp_path / "model.gguf")
+    fields, tokenizer = gguf.GGUFReader(tmp_path / "model.gguf").fields, load(run / "best")[1]
+    assert fields["tokenizer.chat_template"].contents() == tokenizer.chat_template
+    assert fields["tokenizer.ggml.eos_token_id"].contents() == tokenizer.eos_token_id
+    assert fields["tokenizer.ggml.tokens"].contents() == tokenizer.convert_ids_to_tokens(
+        range(len(tokenizer))
+    )
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("fp32", 1e-5), ("f16", 2e-2), ("q8_0", 0.3)])
+def test_transformers_reads_the_same_model_from_a_gguf_file(tmp_path, dtype, tolerance):
+    model, docs = random_model(hidden_size=64, rope_parameters=ROPES["plain"]), documents(40)
+    model.save_pretrained(tmp_path / "hf")
+    flags = "--format gguf --data.tokenizer bytes --dtype", dtype
+    ok("export --model.source", tmp_path / "hf", *flags, "--to", tmp_path / "model.gguf")
+    types = {t.name: t.tensor_type.name for t in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    assert types["blk.0.attn_q.weight"] == dtype.upper().replace("FP", "F")
+    loaded = AutoModelForCausalLM.from_pretrained(
+        tmp_path, gguf_file="model.gguf", dtype=torch.float32
+    )
+    torch.testing.assert_close(
+        reference_logits(loaded, docs), reference_logits(model, docs), rtol=0, atol=tolerance
+    )
+
+
+def test_an_hf_export_has_a_card_and_no_path_of_this_machine(run, tmp_path):
+    result = ok("export --dtype bf16 --model.source", run, "--to", tmp_path / "out")
+    assert "Reloaded" in result.err
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
+    assert "60 steps of 6 examples" in (tmp_path / "out/README.md").read_text()
+    for file in (tmp_path / "out").iterdir():
+        assert file.name not in ("checkpoint.pt", "state.json")
+        assert str(tmp_path.parent).encode() not in file.read_bytes()
+
+
+def test_an_export_that_reloads_as_another_model_is_not_kept(tmp_path, monkeypatch):
+    from model.formats import config_json
+
+    random_model().save_pretrained(tmp_path / "hf")
+    original = config_json.config_as_json
+    wrong = {"rope_parameters": ROPES["plain"]}
+    monkeypatch.setattr(config_json, "config_as_json", lambda *given: original(*given) | wrong)
+    result = call(
+        "export --data.tokenizer bytes --model.source", tmp_path / "hf", "--to", tmp_path / "out"
+    )
+    assert (result.code, result.out) == (1, "")
+    assert [path.name for path in tmp_path.iterdir()] == ["hf"]
+
+
+@pytest.mark.parametrize("form", ["hf", "gguf"])
+def test_weights_beyond_fp16_are_refused(tmp_path, form):
+    model = random_model()
+    model.lm_head.weight.data[0, 0] = 1e5
+    model.save_pretrained(tmp_path / "hf")
+    flags = "--data.tokenizer bytes --dtype fp16 --format", form, "--to", tmp_path / "out"
+    assert "--dtype bf16" in refused("export --model.source", tmp_path / "hf", *flags)
+    assert [path.name for path in tmp_path.iterdir()] == ["hf"]
+
+
+def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path):
+    command = "export --format gguf --model.source", tmp_path / "hf", "--to", tmp_path / "m.gguf"
+    random_model("qwen3").save_pretrained(tmp_path / "hf")
+    assert "norms on queries" in refused(*command, "--data.tokenizer bytes")
+    random_model().save_pretrained(tmp_path / "hf")
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.save_pretrained(tmp_path / "hf")
+    assert "cannot hold this tokenizer" in refused(*command)

@@ -1,0 +1,100 @@
+"""plan, the defaults that follow from it, the count of arithmetic, and compiling."""
+
+import json
+
+import pytest
+import torch
+from helpers import assert_same_curves, metrics, ok, refused, tiny_run
+from references import random_model
+from test_model import batch_of, documents, ours
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from trainer.speed import Arithmetic
+
+
+def plan(*flags):
+    return json.loads(ok("plan --json", *flags).out)
+
+
+def test_steps_and_tokens_are_those_of_the_run(tmp_path, chats):
+    command = tiny_run(chats, tmp_path / "run", "--train.max_steps 14")
+    found = plan(command[1:])
+    assert not (tmp_path / "run").exists()
+    ok(command)
+    last, model = (
+        metrics(tmp_path / "run")[-1],
+        AutoModelForCausalLM.from_pretrained(tmp_path / "run/best"),
+    )
+    assert (found["steps"], found["tokens"]) == (last["step"], last["tokens"])
+    assert found["parameters"] == model.num_parameters()
+    assert found["peak_bytes"] == sum(found["bytes"].values())
+
+
+def test_a_config_alone_is_planned_with_zeros_known_sizes(tmp_path):
+    LlamaConfig().save_pretrained(tmp_path)  # LLaMA 7B, with no weights.
+    flags = "--memory_gb 80 --data.seq_len 2048 --model.source", tmp_path
+    found = plan("--devices 8 --deepspeed_config zero2", *flags)
+    assert found["parameters"] == 6_738_415_616
+    assert found["bytes"]["weights"] == 2 * found["parameters"]
+    assert found["bytes"]["optimizer"] == 12 * found["parameters"] / 8
+    assert not plan(*flags)["fits"]
+    assert "offload" in plan(*flags)["cheapest"]["flags"]
+    assert plan("--lora.rank 16", *flags)["fits"]
+
+
+@pytest.mark.parametrize(
+    "hardware", ["--devices 64 --memory_gb 80", "--devices 128 --memory_gb 40 --data.seq_len 65536"]
+)
+def test_the_cheapest_layout_fits_when_it_is_asked_for(hardware):
+    cheapest = plan("--config llama2-70b", hardware)["cheapest"]
+    found = plan("--config llama2-70b", hardware, cheapest["flags"])
+    assert found["fits"] and found["peak_bytes"] == cheapest["peak_bytes"]
+
+
+def test_less_memory_gives_smaller_passes_and_then_recomputation():
+    flags = "--model.dim 1024 --model.n_layers 24 --data.seq_len 4096 --memory_gb"
+    large, small, least = (plan(flags, size) for size in (80, 24, 10))
+    assert large["micro_batch_size"] > small["micro_batch_size"]
+    assert [p["activation_checkpointing"] for p in (large, small, least)] == [False, False, True]
+    assert large["fits"] and small["fits"] and least["fits"]
+    assert "--memory_gb" in refused("plan --hardware gpu")
+
+
+def test_training_fits_itself_into_little_memory(tmp_path, chats, monkeypatch):
+    monkeypatch.setattr("trainer.preparing.device_memory", lambda *_: 10**8)
+    log = ok(tiny_run(chats, tmp_path, "--train.max_steps 1")).err
+    assert "micro-batch 1, activation checkpointing" in log and "the run needs about" in log
+
+
+@pytest.mark.parametrize("frozen", [(), ("embed", "layers.0.", "lm_head")])
+def test_the_arithmetic_is_what_torch_counts(tmp_path, frozen):
+    random_model(num_hidden_layers=3).save_pretrained(tmp_path)
+    model, batch = ours(tmp_path), batch_of(documents(200))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not any(part in name for part in frozen))
+    with FlopCounterMode(display=False) as counter:
+        model(batch).backward()
+    counted = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    counted += 2 * 199 * 258 * 32 * (not frozen)  # It misses the head's addmm_.
+    ours_ = Arithmetic(model, {n for n, p in model.named_parameters() if p.requires_grad})
+    assert 200 * ours_.per_token + 199 * ours_.per_scored == pytest.approx(counted, rel=0.01)
+
+
+def test_a_compiled_run_gives_the_same_result_with_no_graph_for_each_length(tmp_path, chats):
+    flags = "--train.max_steps 8 --train.micro_batch_size 2"
+    ok(tiny_run(chats, tmp_path / "eager", flags))
+    log = ok(tiny_run(chats, tmp_path / "compiled", flags, "--train.compile")).err
+    assert "compiling failed" not in log
+    assert 0 < torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 6
+    assert_same_curves(tmp_path / "compiled", tmp_path / "eager", 1e-4)
+
+
+def test_a_run_goes_on_with_no_compiler(tmp_path, chats):
+    torch.compiler.reset()
+    command = tiny_run(chats, tmp_path, "--train.max_steps 2 --train.compile --model.dim 24")
+    from torch._inductor import config
+
+    with config.patch({"cpp.cxx": (str(tmp_path / "no-compiler"),), "force_disable_caches": True}):
+        assert ok(command).err.count("compiling failed") == 1
+    assert metrics(tmp_path)[-1]["step"] == 2

@@ -1,0 +1,69 @@
+"""The HTML report."""
+
+from html.parser import HTMLParser
+
+import faults
+import pytest
+from helpers import ROOT, ok, refused, tiny_run
+
+MARKUP = '<img src=x onerror="alert(1)"></td>{{ 7 * 7 }}'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def of_class(self, name):
+        return [found for _, found in self.tags if name in found.get("class", "").split()]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, chats):
+    root = tmp_path_factory.mktemp("report")
+    command = tiny_run(
+        chats, root / "<b>one", "--train.sample_tokens 5 --train.sample_prompt", [MARKUP]
+    )
+    ok(command, "--train.stop_at_step 8")
+    with faults.infinite_gradient(0, [12]):
+        ok(command)
+    ok(tiny_run(chats, root / "two", "--optim.lr 0.001 --train.max_steps 1 --data.eval_fraction 0"))
+    return root
+
+
+def test_a_run_ends_with_a_report_that_marks_its_best_its_resume_and_its_skip(root):
+    page = Page(root / "<b>one/report.html")
+    (best,), (resume,), (skip,) = map(page.of_class, ("best", "resume", "skip"))
+    x_of = [point.split(",")[0] for point in page.of_class("train")[0]["points"].split()]
+    assert (best["cx"], resume["x1"], skip["x1"]) == (x_of[20 - 1], x_of[8 - 1], x_of[12 - 1])
+    assert (root / "<b>one/best").readlink().name in page.text
+    assert "40 examples" in page.text
+
+
+def test_text_stays_text_and_nothing_is_fetched(root):
+    page = Page(root / "<b>one/report.html")
+    assert MARKUP in page.text and "<b>one" in page.text
+    assert not {tag for tag, _ in page.tags} & {"img", "script", "link", "b"}
+    assert not any({"src", "href"} & found.keys() for _, found in page.tags)
+
+
+def test_several_runs_show_the_settings_that_differ(root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert ok("report", root / "<b>one", root / "two").out == f"{tmp_path / 'report.html'}\n"
+    page = Page(tmp_path / "report.html")
+    differing = page.text.partition("Settings that differ")[2].partition("Model")[0]
+    assert "optim.lr0.0030.001" in differing and "model.dim" not in differing
+    assert len(page.of_class("train")) == 2
+
+
+def test_a_stored_run_has_a_report_and_another_folder_has_none(tmp_path):
+    ok("report", ROOT / "tests/fixtures/v1-zero3", "--to", tmp_path / "old.html")
+    assert "step-000002" in Page(tmp_path / "old.html").text
+    assert "no run folder" in refused("report", tmp_path)
