@@ -1,6 +1,7 @@
 """Running a command while watching its memory."""
 
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -16,11 +17,24 @@ class Measured(NamedTuple):
     seconds: float
     resident: int  # Peak bytes, summed over the process and its children.
     anonymous: int  # The same, less mapped files, which the kernel can drop.
+    largest_resident: int  # The same two, of the process that needs most.
+    largest_anonymous: int
     output: str
 
 
+def launcher(ranks: int) -> list[str]:
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc_per_node={ranks}",
+    ]
+    return [sys.executable, *(torchrun if ranks > 1 else [])]
+
+
 def measure(command: list[str], environment: dict[str, str] | None = None) -> Measured:
-    resident = anonymous = 0
+    peaks = [0] * 4
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         began = time.perf_counter()
         job = psutil.Popen(command, stdout=output, stderr=log, cwd=ROOT, env=environment)
@@ -30,8 +44,8 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> Me
                 if (turn := turn + 1) % 20 == 0:
                     family = [job, *job.children(recursive=True)]
                 usage = [process.memory_info() for process in family]
-                resident = max(resident, sum(each.rss for each in usage))
-                anonymous = max(anonymous, sum(each.rss - each.shared for each in usage))
+                kinds = [each.rss for each in usage], [each.rss - each.shared for each in usage]
+                peaks = [*map(max, peaks, [*map(sum, kinds), *map(max, kinds)])]
             time.sleep(0.05)
         seconds = time.perf_counter() - began
         output.seek(0)
@@ -39,4 +53,5 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> Me
         if job.returncode:
             print(log.read()[-3000:])
             raise subprocess.CalledProcessError(job.returncode, command)
-        return Measured(seconds, resident, anonymous, output.read())
+        resident, anonymous, *largest = peaks
+        return Measured(seconds, resident, anonymous, largest[0], largest[1], output.read())

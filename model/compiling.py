@@ -21,11 +21,14 @@ class Compiler:
         config.force_non_lazy_backward_lowering = True
         self.failed = False
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(
+        self, function: Callable[..., Any], when: Callable[[], bool] = lambda: True
+    ) -> Callable[..., Any]:
         compiled = torch.compile(function, dynamic=True)
 
         def call(x: Tensor, *rest: Any) -> Any:
-            if len(x) > 1 and not self.failed:  # Lengths 0 and 1 would each need their own graph.
+            # Lengths 0 and 1 would each need their own graph.
+            if len(x) > 1 and when() and not self.failed:
                 try:
                     return compiled(x, *rest)
                 except torch._dynamo.exc.TorchDynamoException as error:
@@ -39,10 +42,10 @@ class Compiler:
 
 
 def compile_model(model: Llama, blocks: bool) -> None:
-    """The modules stay as they are, so the parameters keep their names."""
+    """The modules stay, so parameters keep their names. Evaluation is too short to gain."""
     compiler = Compiler()
     for block in model.model.layers if blocks else []:
         for half in ("before_attention", "after_attention"):
-            setattr(block, half, compiler(getattr(block, half)))
+            setattr(block, half, compiler(getattr(block, half), when=torch.is_grad_enabled))
     if not model.config.reward:
         model.lm_head.softmax = compiler(model.lm_head.softmax)

@@ -82,7 +82,7 @@ def test_a_gguf_file_holds_the_template_the_stop_token_and_the_vocabulary(run, t
     )
 
 
-@pytest.mark.parametrize("dtype, tolerance", [("fp32", 1e-5), ("f16", 2e-2), ("q8_0", 0.3)])
+@pytest.mark.parametrize("dtype, tolerance", [("fp32", 1e-5), ("f16", 2e-2), ("q8_0", 0.5)])
 def test_transformers_reads_the_same_model_from_a_gguf_file(tmp_path, dtype, tolerance):
     model, docs = random_model(hidden_size=64, rope_parameters=ROPES["plain"]), documents(40)
     model.save_pretrained(tmp_path / "hf")

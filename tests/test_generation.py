@@ -54,7 +54,7 @@ def reference_reply(run, *turns):
 def test_prompts_of_uneven_length_that_stop_at_other_times_match_transformers(tmp_path):
     reference = random_model(eos_token_id=None)
     reference.save_pretrained(tmp_path)
-    prompts, stops = documents(5, 1, 17, 9), [3, 77]
+    prompts, stops = documents(5, 1, 17, 9), [3, 73]
     expected = [
         reference.generate(
             torch.tensor([ids]), max_new_tokens=280, do_sample=False, eos_token_id=stops

@@ -170,7 +170,7 @@ def test_what_cannot_be_read_for_sure_is_refused(tmp_path):
     assert "k_proj.weight is [16, 64], not [32, 64]" in refused(*command)
     (folder / "params.json").write_text(json.dumps(PARAMS))
     (folder / "consolidated.01.pth").unlink()
-    assert "do not fit" in refused(*command)
+    assert "is a shard missing?" in refused(*command)
     state = torch.load(folder / "consolidated.00.pth")
     torch.save(state | {"layers.0.gate.weight": torch.ones(2, 2)}, folder / "consolidated.00.pth")
     assert "layers.0.gate.weight, for which no split axis is known" in refused(*command)

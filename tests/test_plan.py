@@ -86,7 +86,7 @@ def test_a_compiled_run_gives_the_same_result_with_no_graph_for_each_length(tmp_
     ok(tiny_run(chats, tmp_path / "eager", flags))
     log = ok(tiny_run(chats, tmp_path / "compiled", flags, "--train.compile")).err
     assert "compiling failed" not in log
-    assert 0 < torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 6
+    assert 0 < torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 4
     assert_same_curves(tmp_path / "compiled", tmp_path / "eager", 1e-4)
 
 

@@ -37,7 +37,10 @@ def device_memory(device: torch.device, neighbours: int) -> int:
 
 def keep_freed_memory() -> None:
     """Tell glibc to reuse large blocks. By default it hands each activation back to the kernel,
-    and every step pays again for zeroed pages."""
+    and every step pays again for zeroed pages.
+
+    It does not suit ZeRO-3, whose gathered weights would leave holes as large as the model.
+    """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
         mmap_max, trim_threshold = -4, -1  # M_MMAP_MAX and M_TRIM_THRESHOLD in malloc.h
         libc = ctypes.CDLL(None)

@@ -14,7 +14,8 @@ from trainer.workload import Skeleton
 
 # Measured: the libraries on a CPU; the context and the workspaces on a GPU. Then DeepSpeed's.
 RUNTIME = {"cpu": (0.50e9, 0.15e9), "cuda": (1.0e9, 1.0e9)}
-FRAGMENTS = {"cpu": 0.10, "cuda": 0.05}  # What the allocator holds beyond the tensors.
+FRAGMENTS = 0.05  # What an allocator holds beyond the tensors.
+LORA_HOLES = 1.4  # In glibc's heap, its short-lived tensors leave holes between the kept ones.
 # Compiling takes a GPU about half a minute, and saves a fifth of each step.
 WORTH_COMPILING = 1e17
 
@@ -85,7 +86,7 @@ class Demand:
         tokens = self.peak_tokens(setup) // setup.sequence
         parts = (*self._state(setup), self._activations(setup, tokens), self._head(setup, tokens))
         base, deepspeed = RUNTIME[setup.device]
-        runtime = base + deepspeed * (setup.zero is not None) + FRAGMENTS[setup.device] * sum(parts)
+        runtime = base + deepspeed * (setup.zero is not None) + FRAGMENTS * sum(parts)
         return Memory(*map(round, (*parts, runtime)))
 
     def host_memory(self, setup: Setup) -> int:
@@ -150,7 +151,7 @@ class Demand:
         block = 2 * residual + width * (outer + inner / setup.tensor)
         layers = config.n_layers - lowest_trained_layer(self.skeleton.trained, config.n_layers)
         kept = layers * residual + block if setup.recompute else layers * block
-        return tokens * (kept + block / 2)
+        return tokens * (kept + block / 2) * (LORA_HOLES if cpu and self.args.lora.rank else 1)
 
     def _head(self, setup: Setup, tokens: int) -> float:
         config = self.skeleton.model.config

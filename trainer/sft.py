@@ -84,7 +84,7 @@ class SFTrainer:
 
     def train(self) -> Stop | None:
         """Train to the end, or to a stop, which is returned."""
-        if self.ranks.device.type == "cpu":
+        if self.ranks.device.type == "cpu" and self.job.setup.stage != 3:
             keep_freed_memory()
         args, state = self.args, self.state
         pauses = args.stop_at_step, self.job.args.freeze.until_step

@@ -138,8 +138,14 @@ class MetaSource(ModelSource):
     def _read_config(self, args: ModelArguments) -> LlamaConfig:
         params, shapes = self._params, self._stored.shapes
         gate = "model.layers.0.mlp.gate_proj.weight"
-        for name in {HEAD, gate} - shapes.keys():
+        queries = "model.layers.0.self_attn.q_proj.weight"
+        for name in {HEAD, gate, queries} - shapes.keys():
             raise UserError(f"--model.source {self.name} lacks {name}")
+        if (rows := shapes[queries][0]) != (needed := params["n_heads"] * params["head_dim"]):
+            raise UserError(
+                f"the shards of {self.name} hold {rows} rows of queries, and its {PARAMS} "
+                f"needs {needed}; is a shard missing?"
+            )
         factor = {"factor": float(params.get("rope_scaling_factor", SCALED_ROPE["factor"]))}
         scaling = SCALED_ROPE | factor if params.get("use_scaled_rope") else {}
         return LlamaConfig(
