@@ -15,7 +15,8 @@ from trainer.workload import Skeleton
 # Measured: the libraries on a CPU; the context and the workspaces on a GPU. Then DeepSpeed's.
 RUNTIME = {"cpu": (0.50e9, 0.15e9), "cuda": (1.0e9, 1.0e9)}
 FRAGMENTS = 0.05  # What an allocator holds beyond the tensors.
-LORA_HOLES = 1.4  # In glibc's heap, its short-lived tensors leave holes between the kept ones.
+# In glibc's heap, short-lived tensors leave holes between the kept ones. These are measured.
+LORA_HOLES, RECOMPUTE_HOLES = 1.4, 3.5
 # Compiling takes a GPU about half a minute, and saves a fifth of each step.
 WORTH_COMPILING = 1e17
 
@@ -150,7 +151,8 @@ class Demand:
             outer, inner = outer + 3 * config.dim, inner + config.ffn_dim
         block = 2 * residual + width * (outer + inner / setup.tensor)
         layers = config.n_layers - lowest_trained_layer(self.skeleton.trained, config.n_layers)
-        kept = layers * residual + block if setup.recompute else layers * block
+        recomputed = block * (RECOMPUTE_HOLES if cpu else 1)
+        kept = layers * residual + recomputed if setup.recompute else layers * block
         return tokens * (kept + block / 2) * (LORA_HOLES if cpu and self.args.lora.rank else 1)
 
     def _head(self, setup: Setup, tokens: int) -> float:
