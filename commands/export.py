@@ -5,14 +5,13 @@ import shutil
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedTokenizerFast
 
+from commands.export_gguf import export_gguf
 from commands.model_card import model_card
 from config.arguments import ModelArguments, RunArguments
 from config.errors import RunError, UserError
 from config.logs import log
 from config.verbs import ExportArguments
-from data.encoding import Encoder
 from data.tokenizer import is_byte_level
 from model.formats.meta import write_meta
 from model.formats.source import ModelSource
@@ -36,19 +35,16 @@ def run(args: RunArguments, own: ExportArguments) -> None:
     tokenizer = open_tokenizer(args.data, source, None, chats=False)
     check_vocabulary(source, tokenizer)
     stops = stop_ids(tokenizer, source, chats=bool(tokenizer.chat_template))
+    writer = ModelWriter(source.config, tokenizer, stops)
 
     draft = target.with_name(f".partial-{target.name}-{os.getpid()}")
     try:
         with alone().together(f"writing {target}"):
             draft.mkdir(parents=True)
             if own.format == "gguf":
-                _write_gguf(draft / target.name, source, tokenizer, stops, dtype)
-                (draft / target.name).replace(target)
+                export_gguf(draft, target, writer, source.tensors(), dtype)
             else:
-                write = _write_hf if own.format == "hf" else _write_meta
-                write(
-                    draft, source, ModelWriter(source.config, tokenizer, stops), DTYPES[dtype], own
-                )
+                _write_folder(draft, source, writer, DTYPES[dtype], own)
                 _check_reloaded(draft, source, DTYPES[dtype])
                 draft.replace(target)
     finally:
@@ -68,45 +64,16 @@ def _new_target(own: ExportArguments) -> Path:
     return target
 
 
-def _write_hf(
+def _write_folder(
     folder: Path, source: ModelSource, writer: ModelWriter, dtype: torch.dtype, own: ExportArguments
 ) -> None:
-    stored = source.tensors()
-    writer.write(folder, ((name, stored(name)) for name in shapes_of(source.config)), dtype)
+    stored, config = source.tensors(), source.config
+    if own.format == "meta":
+        write_meta(folder, config, stored, dtype, own.shards, is_byte_level(writer.tokenizer))
+        writer.write_tokenizer(folder)
+        return
+    writer.write(folder, ((name, stored(name)) for name in shapes_of(config)), dtype)
     (folder / "README.md").write_text(model_card(Path(own.to or "").name, source), encoding="utf-8")
-
-
-def _write_meta(
-    folder: Path, source: ModelSource, writer: ModelWriter, dtype: torch.dtype, own: ExportArguments
-) -> None:
-    write_meta(
-        folder, source.config, source.tensors(), dtype, own.shards, is_byte_level(writer.tokenizer)
-    )
-    writer.write_tokenizer(folder)
-
-
-def _write_gguf(
-    path: Path,
-    source: ModelSource,
-    tokenizer: PreTrainedTokenizerFast,
-    stops: list[int],
-    dtype: str,
-) -> None:
-    from model.formats.gguf_file import write_gguf
-    from model.formats.gguf_tokenizer import Vocabulary
-
-    encoder, turn = Encoder(tokenizer, False), {"role": "user", "content": "Hello"}
-    opening = (
-        encoder.chat_prompt([turn]) if tokenizer.chat_template else encoder.text_prompt("Hello")
-    )
-    write_gguf(
-        path,
-        path.stem,
-        source.config,
-        source.tensors(),
-        Vocabulary(tokenizer, stops, opening),
-        dtype,
-    )
 
 
 def _check_reloaded(folder: Path, source: ModelSource, dtype: torch.dtype) -> None:

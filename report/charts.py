@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 WIDTH, HEIGHT = 560, 300
-LEFT, RIGHT, TOP, BOTTOM = 62, 545, 14, 268
+LEFT, RIGHT, TOP, BOTTOM = 62, 535, 14, 268
 MOST_POINTS = 400
 Point = tuple[float, float]
 
@@ -66,6 +66,6 @@ class Axis:
 
 def label(value: float) -> str:
     for size, suffix in ((1e6, "M"), (1e3, "k")):
-        if abs(value) >= 10 * size:
+        if abs(value) >= size:
             return f"{value / size:g}{suffix}"
     return f"{value:.5g}"

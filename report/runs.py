@@ -1,6 +1,7 @@
 """What a run folder says about its run. It is only read, so the run may be under way."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ class Run:
     def samples(self) -> dict[str, list[tuple[int, str]]]:
         """Each prompt's replies by step: the last, the best's, and others evenly spaced."""
         lines, best = [line for line in self.lines if "samples" in line], self.line_of_best()
-        spaced = {line["step"] for line in lines[:: -(len(lines) // MOST_SAMPLES + 1)]}
+        spaced = {line["step"] for line in lines[:: -max(math.ceil(len(lines) / MOST_SAMPLES), 1)]}
         found: dict[str, list[tuple[int, str]]] = {}
         for line in (line for line in lines if line["step"] in spaced or line is best):
             for sample in line["samples"]:

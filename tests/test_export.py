@@ -1,22 +1,25 @@
 """export. With llama-server on the PATH, llama.cpp itself runs the GGUF files."""
 
 import json
+import re
 import shutil
-import urllib.request
-from contextlib import contextmanager, suppress
 
 import gguf
 import pytest
 import torch
-from helpers import call, free_port, ok, refused, started, tiny_run, wait_until, words
+from helpers import call, ok, refused, tiny_run
 from references import load, random_model
 from test_model import ROPES, documents, reference_logits
 from tokenizers import normalizers
 from transformers import AutoModelForCausalLM
 
+from benchmarks.llama_cpp import compare, llama_server
+from data.prompts import Prompt
 from data.tokenizer import load_tokenizer
 
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama.cpp")
 TEXTS = ["red cat", "It's 12,345 o'clock:\n\tnaïve  café   7", "東京 🦙 over\n\nthe hill"]
+PROMPTS = [Prompt.of("a prompt", text) for text in TEXTS]
 
 
 @pytest.fixture(scope="module", params=["bytes", "bpe:300", "sentencepiece"])
@@ -28,54 +31,43 @@ def run(request, tmp_path_factory, chats, sentencepiece_file):
     return folder
 
 
-@contextmanager
-def llama_cpp(file):
-    port = free_port()
-
-    def post(path, **body):
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode()
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-            return json.load(reply)
-
-    def ready():
-        assert server.poll() is None, file.with_suffix(".log").read_text()[-2000:]
-        with suppress(OSError):
-            return post("tokenize", content="a")
-
-    command = words("llama-server --host 127.0.0.1 -t 1 --jinja --port", port, "-m", file)
-    with started(command, file.with_suffix(".log")) as server:
-        wait_until(ready)
-        yield post
-
-
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not installed")
+@needs_llama_cpp
 def test_llama_cpp_reads_and_answers_as_we_do(run, tmp_path):
     ok("export --format gguf --model.source", run, "--to", tmp_path / "model.gguf")
-    tokenizer = load(run / "best")[1]
-    with llama_cpp(tmp_path / "model.gguf") as post:
-        for text in TEXTS:
-            messages = [{"role": "user", "content": text}]
-            prompt = post("apply-template", messages=messages)["prompt"]
-            expected = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False
-            )
-            assert post("tokenize", content=prompt, add_special=True)["tokens"] == expected
-            reply = post("v1/chat/completions", messages=messages, temperature=0, max_tokens=12)
-            ours = ok(
-                "generate --temperature 0 --max_new_tokens 12 --model.source",
-                run,
-                "--prompt",
-                [text],
-            )
-            assert reply["choices"][0]["message"]["content"].strip() == ours.out.strip()
+    with llama_server(tmp_path / "model.gguf") as post:
+        found = list(compare(post, str(run), PROMPTS, 12))
+    assert all(each["same ids"] and each["same reply"] for each in found)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("rope", ROPES)
+def test_llama_cpp_turns_positions_as_we_do(tmp_path, rope):
+    random_model(rope_parameters=ROPES[rope], hidden_size=64).save_pretrained(tmp_path / "hf")
+    load_tokenizer("bytes").save_pretrained(tmp_path / "hf")
+    ok(
+        "export --format gguf --dtype fp32 --model.source",
+        tmp_path / "hf",
+        "--to",
+        tmp_path / "m.gguf",
+    )
+    (ids,), model = documents(300), load(tmp_path / "hf")[0]
+    with llama_server(tmp_path / "m.gguf") as post:
+        # The server fails on a reply that is no UTF-8. The probabilities are those before the bias.
+        reply = post("completion", prompt=ids, n_predict=1, n_probs=5, logit_bias=[[97, 99]])
+    found = [top["logprob"] for top in reply["completion_probabilities"][0]["top_logprobs"]]
+    expected = reference_logits(model, [ids])[-1].log_softmax(0).topk(5).values
+    assert found == pytest.approx(expected.tolist(), abs=0.02)
 
 
 def test_a_gguf_file_holds_the_template_the_stop_token_and_the_vocabulary(run, tmp_path):
     ok("export --format gguf --model.source", run, "--to", tmp_path / "model.gguf")
     fields, tokenizer = gguf.GGUFReader(tmp_path / "model.gguf").fields, load(run / "best")[1]
     assert fields["tokenizer.chat_template"].contents() == tokenizer.chat_template
+    pieces = re.findall(r'{{ (".*?") }}', (tmp_path / "model.gguf.Modelfile").read_text())
+    _, _, opening, ask, between = map(json.loads, pieces)
+    turns = [{"role": ("user", "assistant")[n % 2], "content": str(n)} for n in range(3)]
+    expected = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    assert f"<s>{opening}0{ask}1{between}2{ask}" == expected
     assert fields["tokenizer.ggml.eos_token_id"].contents() == tokenizer.eos_token_id
     assert fields["tokenizer.ggml.tokens"].contents() == tokenizer.convert_ids_to_tokens(
         range(len(tokenizer))

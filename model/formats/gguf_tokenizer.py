@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
@@ -31,8 +32,24 @@ class Vocabulary:
     stop_ids: list[int]
     opening: list[int]  # The ids of a prompt as the model was trained to see it.
 
+    @cached_property
+    def spec(self) -> dict[str, Any]:
+        return json.loads(self.tokenizer.backend_tokenizer.to_str())
+
+    @property
+    def adds_bos(self) -> bool:
+        """A chat template that writes no BOS was trained without one."""
+        first = self.tokenizer.backend_tokenizer.encode("a").ids[:1]
+        return first == self.opening[:1] == [self.tokenizer.bos_token_id]
+
+    @property
+    def lead(self) -> str:
+        """What to put before the chat template, in place of SentencePiece's leading space."""
+        first = self.tokenizer.convert_ids_to_tokens(self.opening[0])
+        return " " if first.startswith("▁") and not self._adds_spaces() else ""
+
     def add_to(self, writer: GGUFWriter, size: int) -> None:
-        spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        spec = self.spec
         model, added = spec["model"], {token["id"]: token for token in spec["added_tokens"]}
         if model["type"] != "BPE" or any(t["lstrip"] or t["rstrip"] for t in added.values()):
             raise _refused("it is no BPE, or has tokens that swallow the spaces beside them")
@@ -48,37 +65,34 @@ class Vocabulary:
 
         writer.add_token_list(tokens)
         writer.add_token_types([type_of(index) for index in range(size)])
-        lead = ""
         if model["byte_fallback"]:
-            lead = self._add_sentencepiece(writer, spec, tokens)
+            self._add_sentencepiece(writer, tokens)
         else:
             _add_byte_level(writer, spec)
         self._add_special(writer)
         if templates := self.tokenizer.chat_template:
+            lead = "{{ ' ' }}" if self.lead else ""
             named = {"default": templates} if isinstance(templates, str) else templates
             writer.add_chat_template([{"name": n, "template": lead + t} for n, t in named.items()])
 
-    def _add_sentencepiece(
-        self, writer: GGUFWriter, spec: dict[str, Any], tokens: list[str]
-    ) -> str:
-        """Returns what to put before the chat template."""
-        splitter, normalizer = spec["pre_tokenizer"] or {}, spec["normalizer"]
+    def _add_sentencepiece(self, writer: GGUFWriter, tokens: list[str]) -> None:
+        # llama.cpp merges the pair that makes the token of the highest score.
+        merges = reversed([*enumerate(self.spec["model"]["merges"])])
+        ranks = {"".join(pair): rank for rank, pair in merges}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(ranks.get(token, 1e9)) for token in tokens])
+        writer.add_add_space_prefix(self._adds_spaces())
+
+    def _adds_spaces(self) -> bool:
+        """llama.cpp's space also follows each special token, which would not do for most chats."""
+        splitter, normalizer = self.spec["pre_tokenizer"] or {}, self.spec["normalizer"]
         if splitter.get("type") == "Metaspace" and not splitter["split"] and not normalizer:
             spaces = splitter["prepend_scheme"]
         elif not splitter and normalizer in (LEGACY, SPACES):
             spaces = "always" if normalizer == LEGACY else "never"
         else:
             raise _refused("it normalises or splits text as LLaMA's SentencePiece does not")
-        # llama.cpp merges the pair that makes the token of the highest score.
-        ranks = {
-            "".join(pair): rank for rank, pair in reversed([*enumerate(spec["model"]["merges"])])
-        }
-        writer.add_tokenizer_model("llama")
-        writer.add_token_scores([-float(ranks.get(token, 1e9)) for token in tokens])
-        # It also puts its space after each special token, which a chat's training did not.
-        chat_without = spaces == "first" and bool(self.tokenizer.chat_template)
-        writer.add_add_space_prefix(spaces != "never" and not chat_without)
-        return "{{ ' ' }}" if chat_without and tokens[self.opening[0]].startswith("▁") else ""
+        return spaces == "always" or (spaces == "first" and not self.tokenizer.chat_template)
 
     def _add_special(self, writer: GGUFWriter) -> None:
         stops = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
@@ -88,9 +102,7 @@ class Vocabulary:
             add(index)
         bos = self.tokenizer.bos_token_id
         writer.add_bos_token_id(self.stop_ids[0] if bos is None else bos)
-        # Only if the tokenizer adds it: one that the template writes as text needs no second.
-        added = self.tokenizer.backend_tokenizer.encode("a").ids[:1] == [bos]
-        writer.add_add_bos_token(added and self.opening[0] == bos)
+        writer.add_add_bos_token(self.adds_bos)
         writer.add_add_eos_token(False)
         if self.tokenizer.unk_token_id is not None:
             writer.add_unk_token_id(self.tokenizer.unk_token_id)
