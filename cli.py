@@ -14,16 +14,17 @@ VERBS = {
     "chat": "Hold a conversation in the terminal.",
     "report": "Write the curves and samples of runs as one HTML file.",
     "score": "Give each record of --data.eval a reward model's score.",
-    "export": "Write a model alone: for transformers, as GGUF, or in Meta's format.",
+    "export": "Write a model alone: as hf (transformers), gguf (llama.cpp) or meta.",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     # As Python does for a script: installed, the modules lie below llamatrain/, under no own name.
     sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
-    from config.errors import UserError, as_process, reported
+    from config.errors import UserError, reported
     from config.logs import start_logging
     from config.parsing import parse_arguments, without_local_rank
+    from config.process import as_process
     from config.verbs import VERB_ARGUMENTS
 
     if argv is None:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from config.arguments import RunArguments
 from config.deepspeed_file import DeepSpeedFile
 from config.defaults import rank_count
-from config.errors import UserError, as_process, reported
+from config.errors import UserError, reported
 from config.logs import start_logging
 from config.parsing import parse_arguments, without_local_rank
+from config.process import as_process
 from config.settling import settle
 from trainer.stops import StopWatch
 

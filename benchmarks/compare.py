@@ -10,6 +10,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
+from subprocess import CalledProcessError
 from typing import Any, NamedTuple
 
 import torch
@@ -114,11 +115,17 @@ def compare(work: Work, only: str, steps: int, repeats: int, data: Path | None) 
         for entrant in entrants * repeats:
             ceilings.append(ceiling(work.precision))
             run = run_peer if entrant.flags is None else run_ours
-            done = run(work, entrant, inputs, tempfile.mkdtemp(dir=root))
+            try:
+                done = run(work, entrant, inputs, tempfile.mkdtemp(dir=root))
+            except CalledProcessError:
+                if run is run_ours:
+                    raise
+                print(f"{entrant.name} failed, and this run of it is left out.")
+                continue
             runs[entrant.name].append(done)
             print(f"{entrant.name}: {done.seconds:.1f} s, {done.peak_gb:.2f} GB", file=sys.stderr)
     print(f"\n{work.about}. Ceiling: {median(ceilings) / 1e9:,.0f} GFLOP/s.\n")
-    return print_table(runs, median(ceilings))
+    return print_table({name: own for name, own in runs.items() if own}, median(ceilings))
 
 
 def print_table(runs: dict[str, list[Run]], ceiling: float) -> bool:

@@ -66,7 +66,10 @@ def kill_once(job: subprocess.Popen[bytes], folder: Path, rng: random.Random) ->
 
 def outcome(folder: Path) -> tuple[bytes, list[dict[str, float]]]:
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    history = [{k: v for k, v in line.items() if k != "tokens_per_second"} for line in lines]
+    history = [
+        {k: v for k, v in line.items() if k not in ("tokens_per_second", "tflops")}
+        for line in lines
+    ]
     return (folder / "latest/model.safetensors").read_bytes(), history
 
 

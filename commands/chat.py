@@ -1,5 +1,6 @@
 """`chat`: a conversation in the terminal."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +16,7 @@ from data.messages import Message
 from data.prompts import Prompt
 
 WHERE = "the message"
+HELP = "/reset forgets the conversation. Ctrl-C cuts a reply short. /exit or Ctrl-D ends."
 
 
 def run(args: RunArguments, own: ChatArguments) -> None:
@@ -26,19 +28,23 @@ def run(args: RunArguments, own: ChatArguments) -> None:
         )
     source, seeds = talker.source, count(args.seed)
     history: list[Message] = []
-    log.info("/reset forgets the conversation. Ctrl-C cuts a reply short. /exit or Ctrl-D ends.")
+    log.info(HELP)
     for line in _lines():
         if line.strip() == "/reset":
             history = []
             continue
+        if re.fullmatch(r"/\w+", line.strip()):
+            log.info(HELP)
+            continue
         try:
             messages, ids = _within_context(talker, [*history, {"role": "user", "content": line}])
-            sampling, reply = talker.sampling(ids, WHERE), ""
+            talker.check_room(ids, WHERE)
         except UserError as error:
             log.warning("%s", error)
             continue
+        reply = ""
         with suppress(KeyboardInterrupt):
-            for text in talker.stream(source, ids, next(seeds), sampling):
+            for text in talker.stream(source, ids, next(seeds), talker.sampling):
                 print(text, end="", flush=True)
                 reply += text
         print(flush=True)

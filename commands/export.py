@@ -13,7 +13,7 @@ from config.errors import RunError, UserError
 from config.logs import log
 from config.verbs import ExportArguments
 from data.tokenizer import is_byte_level
-from model.formats.meta import write_meta
+from model.formats.meta_writer import write_meta
 from model.formats.source import ModelSource
 from model.probing import probe
 from model.weights import shapes_of
@@ -61,6 +61,8 @@ def _new_target(own: ExportArguments) -> Path:
         raise UserError(f"--to {own.to} looks like a GGUF file; add --format gguf")
     if target.exists() and (kind == "file" or target.is_file() or any(target.iterdir())):
         raise UserError(f"--to {own.to} exists; name a new {kind}")
+    if file := next((parent for parent in target.parents if parent.is_file()), None):
+        raise UserError(f"--to {own.to} cannot be made, since {file} is a file")
     return target
 
 

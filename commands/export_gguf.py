@@ -25,6 +25,7 @@ def export_gguf(draft: Path, target: Path, model: ModelWriter, stored: Stored, d
     vocabulary = Vocabulary(tokenizer, model.stop_ids, opening)
     write_gguf(draft / target.name, target.stem, model.config, stored, vocabulary, dtype)
     (draft / target.name).replace(target)
+    log.info("Written in %s. For llama.cpp: llama-cli -m %s", dtype, shlex.quote(str(target)))
 
     if not tokenizer.chat_template:
         return

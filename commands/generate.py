@@ -1,11 +1,12 @@
 """`generate`: stream a model's answer to one prompt, or answer a file of them in batches."""
 
 import json
-from itertools import groupby
+import os
 
 from commands.talking import Talker
 from config.arguments import RunArguments
 from config.errors import UserError
+from config.logs import log
 from config.verbs import GenerateArguments
 from data.prompts import Prompt, read_prompts
 
@@ -14,26 +15,29 @@ def run(args: RunArguments, own: GenerateArguments) -> None:
     if (own.prompt is None) == (own.prompts is None):
         raise UserError("give either --prompt TEXT or --prompts FILE")
     column = args.data.prompt_field or args.data.messages_field or args.data.text_field
-    prompts = read_prompts(own.prompts, column) if own.prompts else []
+    prompts = read_prompts(own.prompts, column) if own.prompts is not None else []
     talker = Talker(args, own, own.raw)
     if own.prompt is None:
         _answer_all(talker, prompts, args.seed, own.batch_size)
         return
+    if os.path.isfile(own.prompt):
+        log.warning("%s is taken as the prompt itself; --prompts would read the file", own.prompt)
     ids = talker.encode(Prompt.of("--prompt", own.prompt))
-    sampling = talker.sampling(ids, "--prompt")
-    for text in talker.stream(talker.source, ids, args.seed, sampling):
+    talker.check_room(ids, "--prompt")
+    for text in talker.stream(talker.source, ids, args.seed, talker.sampling):
         print(text, end="", flush=True)
     print()
 
 
 def _answer_all(talker: Talker, prompts: list[Prompt], seed: int, size: int) -> None:
-    """Each prompt has its own seed and its own limit, so the batch size changes no reply."""
+    """Each prompt has its own seed, so the batch size changes no reply."""
     ids = [talker.encode(prompt) for prompt in prompts]
-    samplings = [talker.sampling(own, p.where) for own, p in zip(ids, prompts, strict=True)]
-    for (_, sampling), group in groupby(range(len(ids)), lambda i: (i // size, samplings[i])):
-        batch = list(group)
+    for own, prompt in zip(ids, prompts, strict=True):
+        talker.check_room(own, prompt.where)
+    for start in range(0, len(ids), size):
+        batch = range(start, min(start + size, len(ids)))
         seeds = [seed + index for index in batch]
-        replies = talker.answer(talker.source, [ids[index] for index in batch], seeds, sampling)
+        replies = talker.answer(talker.source, ids[start : start + size], seeds, talker.sampling)
         for index, reply in zip(batch, replies, strict=True):
             where, messages = prompts[index]
             line = {"record": where, "prompt": messages[-1]["content"], "reply": reply}

@@ -47,7 +47,7 @@ def _of_the_run(checkpoint: Checkpoint) -> dict[str, str]:
         + (f", with LoRA of rank {rank} merged in" if rank else ""),
         "Data": ", ".join(dict.fromkeys(data)),
         "Training": f"{state.step:,} steps of {settings['train.batch_size']} examples: "
-        f"{state.tokens:,} tokens, {state.epoch:.3g} epochs",
+        f"{state.tokens:,} tokens (epochs: {state.epoch:.3g})",
         "Optimizer": f"{settings['optim.name']}, {settings['optim.schedule']} schedule, "
         f"peak rate {settings['optim.lr']:g}",
     }

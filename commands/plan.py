@@ -9,11 +9,12 @@ import numpy as np
 from config.arguments import RunArguments
 from config.defaults import TEXT_WINDOW
 from config.errors import UserError
+from config.logs import log
 from config.settling import settle
 from config.verbs import PlanArguments
 from data.tokenizer import bpe_size, load_tokenizer
 from model.splitting import check_degrees
-from trainer.fitting import as_flags, cheapest, fit, fits
+from trainer.fitting import cheapest, fit, fits, shortfalls
 from trainer.hardware import choose_precision, device_memory
 from trainer.loading import fit_config, vocabulary_size
 from trainer.memory import Demand, Setup
@@ -28,22 +29,9 @@ def run(args: RunArguments, own: PlanArguments) -> None:
 
 
 def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
-    deepspeed, here = settle(args, own.devices), alone().device
-    elsewhere = own.hardware or (own.memory_gb and "gpu")
-    device = {"gpu": "cuda", "cpu": "cpu"}[elsewhere] if elsewhere else here.type
-    if not own.memory_gb and device != here.type:
-        raise UserError(f"--hardware {own.hardware} is not what this machine has; give --memory_gb")
-    memory = round(own.memory_gb * 2**30) if own.memory_gb else device_memory(here, own.devices)
-    precision = args.train.precision
-    if precision == "auto":
-        precision = (
-            choose_precision("auto", here)
-            if device == here.type
-            else "bf16"
-            if device == "cuda"
-            else "fp32"
-        )
-
+    deepspeed = settle(args, own.devices)
+    device, memory, usual = _hardware(own)
+    precision = usual if args.train.precision == "auto" else args.train.precision
     demand = _with_data(args) if args.data.train else _without_data(args)
     zero = deepspeed.tree.get("zero_optimization", {}) if deepspeed else None
     layout = Setup(
@@ -52,6 +40,8 @@ def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
     check_degrees(args.parallel, demand.skeleton.model.config, own.devices)
     setup = fit(demand, layout, memory)
     parts, best = demand.memory(setup), cheapest(demand, setup, memory)
+    for note in shortfalls(demand, setup, memory):
+        log.warning("%s", note)
     counted = args.data.train or args.train.max_steps
     return {
         "parameters": demand.parameters,
@@ -63,11 +53,22 @@ def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
         "activation_checkpointing": setup.recompute,
         "peak_bytes": sum(parts),
         "bytes": parts._asdict(),
-        "offloaded_bytes": max(demand.host_memory(setup), 0),
+        "offloaded_bytes": demand.host_memory(setup),
         "device_bytes": memory,
         "fits": fits(demand, setup, memory),
-        "cheapest": best and {"flags": as_flags(*best), "peak_bytes": sum(demand.memory(best[1]))},
+        "cheapest": best and best._asdict(),
     }
+
+
+def _hardware(own: PlanArguments) -> tuple[str, int, str]:
+    """The kind of device, its bytes, and the precision that auto would be on it."""
+    here = alone().device
+    if own.memory_gb:
+        memory = round(own.memory_gb * 2**30)
+        return ("cpu", memory, "fp32") if own.hardware == "cpu" else ("cuda", memory, "bf16")
+    if own.hardware not in (None, "gpu" if here.type == "cuda" else "cpu"):
+        raise UserError(f"--hardware {own.hardware} is not what this machine has; give --memory_gb")
+    return here.type, device_memory(here, own.devices), choose_precision("auto", here)
 
 
 def _with_data(args: RunArguments) -> Demand:
@@ -99,20 +100,22 @@ def _as_text(found: dict[str, Any]) -> str:
         return f"{size / 1e9:,.2f} GB"
 
     recompute = ", activation checkpointing" if found["activation_checkpointing"] else ""
-    verdict = f"{'fits' if found['fits'] else 'does not safely fit'} in {gb(found['device_bytes'])}"
+    share = found["peak_bytes"] / found["device_bytes"]
+    verdict = f"{share:.0%} of its memory: {'fits' if found['fits'] else 'too much'}"
     best, steps = found["cheapest"], found["steps"]
     rows = {
         "Model": f"{found['parameters']:,} parameters, {found['trained_parameters']:,} trained",
         "Steps": f"{steps:,}, over {found['tokens']:,} tokens" if steps else "unknown with no data",
         "Layout": f"{found['layout']}, micro-batch {found['micro_batch_size']}{recompute}",
-        "Peak memory": f"{gb(found['peak_bytes'])} a rank, which {verdict}",
+        "Peak memory": f"{gb(found['peak_bytes'])} a rank, {verdict}",
         **{f"  {name}": gb(size) for name, size in found["bytes"].items()},
     }
     if found["offloaded_bytes"]:
         rows["On the host"] = f"{gb(found['offloaded_bytes'])} a rank"
-    rows["Cheapest"] = (
-        f"{best['flags']} ({gb(best['peak_bytes'])})"
-        if best
-        else "no layout fits; try more devices, --lora.rank or a shorter --data.seq_len"
+    rows["Fastest fit"] = (
+        "no layout fits; try more devices, --lora.rank or a shorter --data.seq_len"
     )
+    if best:
+        host = f", and {gb(best['offloaded_bytes'])} on the host" if best["offloaded_bytes"] else ""
+        rows["Fastest fit"] = f"{best['flags']} ({gb(best['peak_bytes'])} a rank{host})"
     return "\n".join(f"{name:14}{text}" for name, text in rows.items())

@@ -1,8 +1,10 @@
 """What `generate` and `chat` share: a model that is ready to be prompted."""
 
+import math
 from functools import cached_property
 
 from config.arguments import RunArguments
+from config.logs import log
 from config.verbs import SamplingArguments
 from data.prompts import Prompt
 from model.sampling import Sampling, TokenSource
@@ -35,11 +37,19 @@ class Talker(Speaker):
             prompt = prompt._replace(messages=[system, *prompt.messages])
         return super().encode(prompt)
 
-    def sampling(self, ids: list[int], where: str) -> Sampling:
-        asked = self.own.max_new_tokens
-        self.config.check_length(len(ids) + (asked or 0), "--max_new_tokens")
-        length = asked or min(USUAL_LENGTH, self.room(ids, where))
-        return Sampling(length, self.own.temperature, self.own.top_p)
+    def check_room(self, ids: list[int], where: str) -> None:
+        if not (asked := self.own.max_new_tokens):
+            self.room(ids, where)
+            return
+        self.config.check_length(len(ids) + asked, "--max_new_tokens")
+        if 0 < self.config.context < len(ids):
+            log.warning("%s is longer than the model's context of %d", where, self.config.context)
+
+    @property
+    def sampling(self) -> Sampling:
+        own, context = self.own, self.config.usable_context
+        limit = context if context and not own.max_new_tokens else math.inf
+        return Sampling(own.max_new_tokens or USUAL_LENGTH, own.temperature, own.top_p, limit)
 
     @cached_property
     def source(self) -> TokenSource:

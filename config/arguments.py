@@ -22,7 +22,7 @@ class ModelArguments:
     source: str | None = option(
         None,
         "A hub name, a model folder (transformers' or Meta's), a checkpoint, a run folder (its "
-        "best checkpoint) or a torch.save state dict. Without it, a new model is made.",
+        "best checkpoint) or a torch.save state dict. Training without it makes a new model.",
     )
     dim: int | None = option(None, "Width of a new model. Default: 256.", least=2)
     n_layers: int | None = option(None, "Blocks in a new model. Default: 4.", least=1)
@@ -124,7 +124,11 @@ class TrainArguments:
         None,
         "Compile the blocks and the loss. Default: for a long run in bf16 on a GPU.",
     )
-    log_every: int = option(10, "Steps between lines of metrics.jsonl.", least=1)
+    log_every: int | None = option(
+        None,
+        "Steps between lines of metrics. Default: a hundredth of the run, from 1 to 10.",
+        least=1,
+    )
     eval_every: int | None = option(
         None,
         "Steps between evaluations; 0 evaluates only at the start and the end. "
@@ -257,7 +261,9 @@ class RunArguments:
     output_dir: str | None = option(
         None, "The run folder. Default: checkpoints/NAME, after the training data."
     )
-    seed: int = option(0, "Decides new weights and the order of examples.", least=0, below=2**32)
+    seed: int = option(
+        0, "Decides new weights, the order of examples, and sampled text.", least=0, below=2**32
+    )
     task: Literal["lm", "reward", "dpo"] = option(
         "lm", "Next-token prediction; or, on preference pairs, a reward model or DPO."
     )

@@ -87,6 +87,7 @@ def fill_from_data(args: RunArguments, examples: int, dim: int) -> int:
             raise UserError(
                 f"--optim.decay_steps is {optim.decay_steps}, but the run has {steps} steps"
             )
+    train.log_every = train.log_every or min(max(steps // 100, 1), 10)
     if train.eval_every is None:
         train.eval_every = min(max(steps // 10, 50), 1000)
     return steps

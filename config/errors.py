@@ -1,10 +1,9 @@
 """The ways in which a command ends early, each with a message and no traceback."""
 
-import atexit
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class LlamatrainError(Exception):
@@ -54,21 +53,3 @@ def reported() -> Iterator[None]:
             raise
         sys.stderr.write(f"error: {OUT_OF_MEMORY}\n")
         sys.exit(RunError.exit_code)
-
-
-def as_process(main: Callable[[], None]) -> None:
-    """Run `main`, then leave without Python's teardown.
-
-    A gloo thread outlives its process group. If it frees its last tensor during the teardown,
-    the process aborts, and a finished run looks as if it had crashed.
-    """
-    code = 0
-    try:
-        main()
-    except SystemExit as end:
-        code = int(end.code or 0)
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(BrokenPipeError):
-            stream.flush()
-    os._exit(code)

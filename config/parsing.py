@@ -95,6 +95,8 @@ def _read_flags(
             sections[type(group)].add_argument(f"--{key}", help=text, **_flag_shape(spec.type))
 
     flags, unknown = parser.parse_known_args(argv)
+    if unknown and not unknown[0].startswith("-"):
+        raise UserError(f"{unknown[0]} is not an option; a model goes after --model.source")
     if unknown:
         raise UserError(_unknown(unknown[0].partition("=")[0], [f"--{key}" for key in known]))
     return vars(flags)

@@ -74,8 +74,8 @@ class LlamaConfig:
             "norms on queries and keys": self.qk_norm,
             "a sliding window": self.window,
         }
-        for what in (what for what, found in extras.items() if found):
-            raise UserError(f"{option} cannot hold a model with {what}")
+        if found := [what for what, there in extras.items() if there]:
+            raise UserError(f"{option} cannot hold a model with {' or '.join(found)}")
 
     def check_agrees(self, args: ModelArguments) -> None:
         """A shape option cannot change a model that exists, and must not seem to."""

@@ -1,6 +1,7 @@
-"""Which parameters the --freeze options mean."""
+"""Which parameters the --freeze options mean, and how far down a gradient then flows."""
 
 import re
+from collections.abc import Collection
 
 from config.arguments import FreezeArguments
 from config.errors import UserError
@@ -41,3 +42,15 @@ def choose_frozen(model: Llama, args: FreezeArguments) -> set[str]:
     if len(names) == len(trained):
         raise UserError("the --freeze options leave nothing to train")
     return names
+
+
+def lowest_trained_layer(trained: Collection[str], layers: int) -> int:
+    """No gradient flows below it."""
+    if any("embed_tokens" in name for name in trained):
+        return 0
+    return min((layer for layer in map(layer_of, trained) if layer is not None), default=layers)
+
+
+def layer_of(name: str) -> int | None:
+    found = re.search(r"\.layers\.(\d+)\.", name)
+    return int(found[1]) if found else None

@@ -1,5 +1,6 @@
 """Generating tokens for several prompts at once, with a key-value cache."""
 
+import math
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Sampling:
     max_new_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
+    context: float = math.inf  # Most tokens in a prompt and its reply together.
 
     def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
         """A token for each row of `logits`, from a number between 0 and 1 for each."""
@@ -62,8 +64,9 @@ class TokenSource:
             draws = torch.tensor([chances[index].random() for index in active], device=self.device)
             tokens = self.agree(sampling.choose(logits, draws).tolist())
             going = [row for row, token in enumerate(tokens) if token not in self.stop_ids]
+            yield from ((active[row], tokens[row]) for row in going)
+            going = [row for row in going if places.lengths[row] + 1 < sampling.context]
             active, tokens = [active[row] for row in going], [tokens[row] for row in going]
-            yield from zip(active, tokens, strict=True)
             if not going:
                 return
             places.advance(going)

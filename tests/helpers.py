@@ -193,7 +193,7 @@ def on_ranks(ranks, folder, jobs):
     """Run commands one after another on real ranks, in one launch, since a launch is slow.
 
     `jobs` maps a name to a command, or to a command and a fault from `faults.py`.
-    Returns, by name, each rank's result.
+    Returns, by name, each rank's result. RANK in a word stands for the rank's number.
     """
     listed = {n: list(job) if isinstance(job, tuple) else [job, None] for n, job in jobs.items()}
     plan = folder / f"jobs-{time.monotonic_ns()}.json"

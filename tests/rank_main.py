@@ -1,5 +1,6 @@
 """What each rank of `helpers.on_ranks` runs."""
 
+import gc
 import json
 import os
 import sys
@@ -12,17 +13,19 @@ import faults
 import torch
 from helpers import call
 
-from config.errors import as_process
+from config.process import as_process
 
 
 def main():
     plan = Path(sys.argv[1])
     torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-    results = {}
+    results, linear = {}, torch.nn.functional.linear
     for name, (command, fault) in json.loads(plan.read_text()).items():
         print(f"job {name}", flush=True)
         with getattr(faults, fault[0])(*fault[1:]) if fault else nullcontext():
-            results[name] = call(command)
+            results[name] = call([word.replace("RANK", os.environ["RANK"]) for word in command])
+        torch.nn.functional.linear = linear  # ZeRO-3 leaves its own in its place.
+        gc.freeze()  # DeepSpeed collects often, and need not search the libraries each time.
     plan.with_suffix(f".{os.environ['RANK']}").write_text(json.dumps(results))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -6,9 +6,10 @@ import pytest
 from helpers import ROOT, call, refused
 
 import train
-from config.arguments import GenerateArguments, RunArguments, options
+from config.arguments import RunArguments, options
 from config.checks import check_training
 from config.parsing import parse_arguments, recipe_names
+from config.verbs import GenerateArguments
 from model.config import LlamaConfig
 from model.weights import empty_model
 

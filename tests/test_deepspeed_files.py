@@ -61,7 +61,7 @@ def test_auto_values_are_filled_from_the_arguments(tmp_path):
     config = file.engine_config(args, dim=100, passes=2)
     assert "auto" not in json.dumps(config)
     assert (config["gradient_clipping"], config["bf16"]["enabled"]) == (0.3, True)
-    assert list(config["zero_optimization"].values()) == [3, 10000, 9000, 1000]
+    assert list(config["zero_optimization"].values()) == [3, 10000, 9000, 1000, 0]
 
 
 def test_values_that_only_the_file_gives_are_adopted(tmp_path):

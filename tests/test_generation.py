@@ -3,6 +3,7 @@
 import io
 import json
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -114,6 +115,14 @@ def test_the_seed_decides_a_reply_and_the_batch_size_does_not(run, tmp_path):
     replies = [json.loads(line)["reply"] for line in first.splitlines()]
     assert replies[0] != replies[1]
     assert ok(*command[:2], "--prompt", ["red cat"]).out == replies[0] + "\n"
+
+
+def test_each_reply_of_a_batch_ends_where_the_context_does(tmp_path):
+    random_model().save_pretrained(tmp_path)
+    tokens = TokenSource(ours(tmp_path), 2, CPU, [], 258)(
+        documents(5, 11, 1), [0] * 3, Sampling(9, context=12)
+    )
+    assert Counter(index for index, _ in tokens) == {0: 7, 1: 1, 2: 9}
 
 
 def test_streamed_text_never_shows_half_a_character(tmp_path):

@@ -22,10 +22,13 @@ from references import random_model, transformers_loss
 from test_method_layouts import METHODS, SHORT
 from test_model import batch_of, documents, logits, ours
 
+from model.sampling import Sampling, TokenSource
+
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 CUDA = torch.device("cuda")
 CONFIGS = ["zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2, "fp16": 1e-2}
+SAMPLES = "--train.sample_tokens 3 --train.sample_prompt a bcd"
 LOSSES = ("train_loss", "eval_loss", "grad_norm")
 
 
@@ -45,7 +48,7 @@ def root(tmp_path_factory, chats):
 def zero_runs(request, root, chats):
     """The precision, and the results in it."""
     jobs, precision = {}, request.param
-    flags = ["--train.precision", precision, "--train.micro_batch_size", "2"]
+    flags = ["--train.precision", precision, "--train.micro_batch_size", "2", *SAMPLES.split()]
     for config in CONFIGS:
         command = tiny_run(chats, root / f"{config}-{precision}", zero_file(root, config), flags)
         jobs |= {f"{config}-stop": [*command, "--train.stop_at_step", "7"], config: command}
@@ -127,7 +130,7 @@ def test_forward_and_backward_never_wait_for_the_device(tmp_path):
 @pytest.mark.parametrize("precision", TOLERANCE)
 def test_a_resumed_plain_run_follows_the_cpu(root, chats, precision):
     command = tiny_run(
-        chats, root / precision, "--train.micro_batch_size 4 --train.precision", precision
+        chats, root / precision, SAMPLES, "--train.micro_batch_size 4 --train.precision", precision
     )
     ok(command, "--train.stop_at_step 7")
     assert "cuda" in ok(command).err
@@ -175,7 +178,27 @@ def test_auto_is_bf16_and_the_model_is_usable(tmp_path, chats):
     assert ("bf16" in result.err) == (torch.cuda.get_device_capability() >= (8, 0))
     loss, _ = transformers_loss(tmp_path / "run/best", records)
     assert loss == pytest.approx(state(tmp_path / "run/best")["eval_loss"], abs=1e-2)
-    assert ok("generate --prompt hi --max_new_tokens 9 --model.source", tmp_path / "run").out
+
+
+def test_batched_generation_gives_the_cpus_tokens(tmp_path):
+    random_model(hidden_size=128).save_pretrained(tmp_path)
+    found = [
+        list(
+            TokenSource(ours(tmp_path, device), 2, device, [], 258)(
+                documents(5, 1, 17), [0] * 3, Sampling(12)
+            )
+        )
+        for device in (CUDA, torch.device("cpu"))
+    ]
+    assert found[0] == found[1]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("kind", ["tensor", "sequence"])
+def test_a_split_run_follows_the_cpu(root, chats, tmp_path, kind):
+    flags = f"--parallel.{kind} 2 --train.precision bf16", zero_file(root, "zero3"), SAMPLES
+    on_ranks(2, tmp_path, {kind: tiny_run(chats, tmp_path / "run", *flags)})
+    assert_same_curves(tmp_path / "run", root / "cpu", TOLERANCE["bf16"], LOSSES)
 
 
 @pytest.mark.xdist_group("methods")

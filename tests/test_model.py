@@ -117,7 +117,7 @@ def test_nothing_runs_past_a_sliding_window(tmp_path, chats):
     assert "sliding window" in refused(
         tiny_run(chats, tmp_path / "run", source, "--data.seq_len 65")
     )
-    assert "sliding window" in refused("generate --prompt a", source)
+    assert "sliding window" in refused("generate --prompt a --max_new_tokens 256", source)
     assert "seq_len 64" in ok(tiny_run(chats, tmp_path / "run", source, "--train.max_steps 1")).err
     assert json.loads((tmp_path / "run/best/config.json").read_text())["sliding_window"] == 64
 

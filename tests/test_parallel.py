@@ -100,7 +100,13 @@ def runs(root, chats):
         "tour-2": tour(2, TENSOR),
         "tour-3": tour(3, TENSOR, zero_file(root, "zero0")),
     }
-    results = on_ranks(2, root, jobs(ON_TWO) | on_two)
+    for rank in range(2):
+        write_jsonl(root / f"own{rank}.jsonl", chat_records(20, seed=rank))
+    unlike = {
+        "unlike options": tiny_run(chats, root / "unlike", "--seed RANK"),
+        "unlike data": tiny_run(root / "ownRANK.jsonl", root / "unlike"),
+    }
+    results = on_ranks(2, root, jobs(ON_TWO) | on_two | unlike)
     ok(tour(5))
     on_four = {
         "tour-7": tour(7, TENSOR, zero_file(root, "zero3")),
@@ -109,7 +115,9 @@ def runs(root, chats):
     }
     results |= on_ranks(4, root, jobs(ON_FOUR) | on_four)
     for name, ranks in results.items():
-        assert [rank.code for rank in ranks] == [0] * len(ranks), f"{name}: {ranks[0].err}"
+        assert [rank.code for rank in ranks] == [2 if name in unlike else 0] * len(ranks), ranks[
+            0
+        ].err
     return results
 
 
@@ -132,6 +140,11 @@ def test_a_run_moves_between_degrees_with_its_optimizer_state(runs, root):
     assert "Resuming from" in runs["tour-10"][0].err
     assert_same_curves(root / "tour", root / "unbroken", 1e-4)
     assert_same_weights(root / "tour", root / "unbroken", 1e-4)
+
+
+def test_ranks_with_other_options_or_other_data_are_refused(runs):
+    assert "rank 1 differs from rank 0: --seed is 1, not 0" in runs["unlike options"][0].err
+    assert "the data has other content" in runs["unlike data"][0].err
 
 
 def test_the_best_of_a_split_run_is_a_transformers_model(runs, root):

@@ -39,12 +39,17 @@ def test_a_config_alone_is_planned_with_zeros_known_sizes(tmp_path):
     assert found["bytes"]["weights"] == 2 * found["parameters"]
     assert found["bytes"]["optimizer"] == 12 * found["parameters"] / 8
     assert not plan(*flags)["fits"]
-    assert "offload" in plan(*flags)["cheapest"]["flags"]
+    cheapest = plan(*flags)["cheapest"]
+    assert "offload" in cheapest["flags"] and cheapest["offloaded_bytes"] > 12 * found["parameters"]
     assert plan("--lora.rank 16", *flags)["fits"]
 
 
 @pytest.mark.parametrize(
-    "hardware", ["--devices 64 --memory_gb 80", "--devices 128 --memory_gb 40 --data.seq_len 65536"]
+    "hardware",
+    [
+        "--devices 64 --memory_gb 80 --parallel.tensor 2",
+        "--devices 128 --memory_gb 40 --data.seq_len 65536",
+    ],
 )
 def test_the_cheapest_layout_fits_when_it_is_asked_for(hardware):
     cheapest = plan("--config llama2-70b", hardware)["cheapest"]

@@ -82,7 +82,8 @@ def test_transformers_and_evaluate_reproduce_the_logged_eval_loss(finished, held
     loss, tokens = transformers_loss(folder / "best", chat_records(7, seed=1))
     assert loss == pytest.approx(logged, abs=1e-5)
     expected = {"loss": loss, "tokens": tokens, "perplexity": math.exp(loss)}
-    assert evaluate(folder, "--data.eval", held_out) == pytest.approx(expected, rel=1e-5)
+    found = evaluate(folder, "--data.eval", held_out)
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_tied_head_stays_tied(finished):

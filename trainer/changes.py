@@ -38,6 +38,7 @@ FREE = (
     "train.sample_prompt",
     "train.sample_tokens",
 )
+PLACES = ("output_dir", "resume_from", "deepspeed_config", "data.train", "data.eval")
 # These are judged by what they lead to: the steps, the weights, the examples.
 LENGTH = ("train.max_steps", "train.epochs")
 SOURCE = "model.source"
@@ -95,6 +96,28 @@ def refuse_other_run(run: RunRecord, folder: RunFolder, added_tokens: bool) -> N
         found += _differences(old, new, ["optim.decay_steps"])
     if found:
         raise _another_run(folder, found)
+
+
+def refuse_unlike_ranks(runs: list[RunRecord]) -> None:
+    """Nodes are started one by one, so their commands and files can differ. Paths may."""
+    first = runs[0]
+    keys = [key for key in first.settings if key not in (*PATH_KEYS, *PLACES)]
+    for rank, run in enumerate(runs):
+        found = [
+            f"--{key} is {run.settings[key]}, not {first.settings[key]}"
+            for key in keys
+            if run.settings[key] != first.settings[key]
+        ]
+        differs = {
+            "the DeepSpeed file or the device is another": run.layout != first.layout,
+            "the data has other content": run.data_fingerprint != first.data_fingerprint,
+            f"--{SOURCE} has other weights": run.source_fingerprint != first.source_fingerprint,
+        }
+        if found := found + [fault for fault, holds in differs.items() if holds]:
+            raise UserError(
+                f"rank {rank} differs from rank 0: {'; '.join(found)}. "
+                "Give every node the same command and the same files"
+            )
 
 
 def say_changes(run: RunRecord, earlier: RunRecord, step: int) -> None:

@@ -125,7 +125,9 @@ class DeepSpeedTrainer(SFTrainer):
             )
             assert loaded, "a missing folder is the one fault that DeepSpeed does not raise"
         else:
-            for name, moments in read_moments(checkpoint, self.shapes, self.ranks.slice):
+            for name, moments in read_moments(
+                checkpoint, self.shapes, self.ranks.slice, self.parts
+            ):
                 part = self.parts[name]
                 state = self.optimizer.state[part.flat]
                 state["step"] = moments.pop("step").to(part.flat.device, copy=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from config.deepspeed_file import DeepSpeedFile
 from data.examples import Indices
@@ -12,6 +13,14 @@ from trainer.memory import Demand, Setup
 ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
 # The rest is for the estimate's error and, on a CPU, for other programs.
 USABLE = {"cpu": 0.7, "cuda": 0.9}
+# Operations in a rank's whole run, above which the time to compile should be won back.
+WORTH_COMPILING = 1e17
+
+
+class Choice(NamedTuple):
+    flags: str  # To add to the command.
+    peak_bytes: int
+    offloaded_bytes: int
 
 
 def fits(demand: Demand, setup: Setup, memory: int) -> bool:
@@ -21,9 +30,8 @@ def fits(demand: Demand, setup: Setup, memory: int) -> bool:
 def fit(demand: Demand, setup: Setup, memory: int) -> Setup:
     """Choose what the command leaves open."""
     args = demand.args
-    compiled = (
-        setup.device == "cuda" and setup.precision == "bf16" and demand.worth_compiling(setup.ranks)
-    )
+    recent_gpu = setup.device == "cuda" and setup.precision == "bf16"
+    compiled = recent_gpu and demand.flops() / setup.ranks > WORTH_COMPILING
     setup = replace(
         setup,
         micro_batch_size=args.train.micro_batch_size or 1,
@@ -35,24 +43,35 @@ def fit(demand: Demand, setup: Setup, memory: int) -> Setup:
     return setup if args.train.micro_batch_size else _widest(demand, setup, memory)
 
 
-def cheapest(demand: Demand, setup: Setup, memory: int) -> tuple[str | None, Setup] | None:
-    """The first layout that fits, with the name of its bundled DeepSpeed file."""
+def cheapest(demand: Demand, setup: Setup, memory: int) -> Choice | None:
+    """The first layout that fits."""
     for name, recompute, sequence in _layouts(setup, demand.skeleton.model.config.n_kv_heads):
         zero = DeepSpeedFile(name).tree["zero_optimization"] if name else None
-        candidate = replace(
-            setup, zero=zero, tensor=1, sequence=sequence, micro_batch_size=1, recompute=recompute
-        )
-        if fits(demand, candidate, memory):
-            return name, _widest(demand, candidate, memory)
+        found = replace(setup, zero=zero, tensor=1, sequence=sequence, recompute=recompute)
+        if fits(demand, found := _widest(demand, found, memory), memory):
+            flags = {
+                "deepspeed_config": name or ("null" if setup.zero is not None else None),
+                "parallel.tensor": 1 if setup.tensor > 1 else None,
+                "parallel.sequence": sequence if max(sequence, setup.sequence) > 1 else None,
+                "train.micro_batch_size": found.micro_batch_size,
+                "model.activation_checkpointing": str(recompute).lower(),
+            }
+            text = " ".join(f"--{key} {value}" for key, value in flags.items() if value)
+            return Choice(text, sum(demand.memory(found)), demand.host_memory(found))
     return None
 
 
-def as_flags(name: str | None, setup: Setup) -> str:
-    flags = [f"--deepspeed_config {name}"] if name else []
-    flags += [f"--parallel.sequence {setup.sequence}"] if setup.sequence > 1 else []
-    flags.append(f"--train.micro_batch_size {setup.micro_batch_size}")
-    flags.append(f"--model.activation_checkpointing {str(setup.recompute).lower()}")
-    return " ".join(flags)
+def shortfalls(demand: Demand, setup: Setup, memory: int) -> Iterator[str]:
+    if (needed := sum(demand.memory(setup))) > memory:
+        best = cheapest(demand, setup, memory)
+        mend = f"it would fit with {best.flags}" if best else "try more devices, or --lora.rank"
+        yield f"the run needs about {needed / 1e9:.1f} GB a rank of {memory / 1e9:.1f}; {mend}"
+    size, peers = demand.args.train.batch_size, setup.tensor * setup.sequence
+    if size * peers < setup.ranks:
+        yield (
+            f"--train.batch_size {size} leaves {setup.ranks - size * peers} of {setup.ranks} ranks "
+            "with no example; raise it, or use fewer ranks or the --parallel options"
+        )
 
 
 def measuring_batch_size(lengths: Indices, device: str) -> int:

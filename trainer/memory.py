@@ -1,14 +1,15 @@
 """One rank's peak memory, computed from shapes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from config.arguments import RunArguments
 from data.examples import Indices
+from model.freezing import lowest_trained_layer
 from model.head import chunk_rows
-from trainer.speed import Arithmetic, lowest_trained_layer
+from trainer.speed import Arithmetic
 from trainer.state import Layout
 from trainer.workload import Skeleton
 
@@ -17,8 +18,7 @@ RUNTIME = {"cpu": (0.50e9, 0.15e9), "cuda": (1.0e9, 1.0e9)}
 FRAGMENTS = 0.05  # What an allocator holds beyond the tensors.
 # In glibc's heap, short-lived tensors leave holes between the kept ones. These are measured.
 LORA_HOLES, RECOMPUTE_HOLES = 1.4, 3.5
-# Compiling takes a GPU about half a minute, and saves a fifth of each step.
-WORTH_COMPILING = 1e17
+State = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,15 @@ class Setup(Layout):
         """The hooks of ZeRO-3 and of tensor parallelism would cut a block's graph into pieces."""
         return self.compiled and self.stage != 3 and self.tensor == 1
 
+    @property
+    def width(self) -> int:
+        """The bytes in a value that is computed with."""
+        return 4 if self.precision == "fp32" else 2
+
     def offloads(self, part: str) -> bool:
-        return (self.zero or {}).get(f"offload_{part}", {}).get("device") == "cpu"
+        """On a CPU, an offloaded part stays in the same memory."""
+        place = (self.zero or {}).get(f"offload_{part}", {}).get("device")
+        return place == "cpu" and self.device == "cuda"
 
     def size(self, key: str, default: float) -> float:
         value = (self.zero or {}).get(key, default)
@@ -63,12 +70,10 @@ class Demand:
     scored: Indices
     steps: int
 
-    def worth_compiling(self, ranks: int) -> bool:
-        flops = Arithmetic(self.skeleton.model, self.skeleton.trained).flops(
-            self.lengths, self.scored
-        )
-        examples = self.steps * self.args.train.batch_size
-        return flops / len(self.lengths) * examples / ranks > WORTH_COMPILING
+    def flops(self) -> float:
+        arithmetic = Arithmetic(self.skeleton.model, self.skeleton.trained)
+        each = arithmetic.flops(self.lengths, self.scored) / len(self.lengths)
+        return each * self.steps * self.args.train.batch_size
 
     def share(self, setup: Setup) -> int:
         """One rank's examples in a step."""
@@ -85,15 +90,20 @@ class Demand:
 
     def memory(self, setup: Setup) -> Memory:
         tokens = self.peak_tokens(setup) // setup.sequence
-        parts = (*self._state(setup), self._activations(setup, tokens), self._head(setup, tokens))
+        by_stage = self._unpartitioned, self._stage_1_or_2, self._stage_1_or_2, self._stage_3
+        state = (size / setup.tensor for size in by_stage[setup.stage or 0](setup))
+        parts = (*state, self._activations(setup, tokens), self._head(setup, tokens))
         base, deepspeed = RUNTIME[setup.device]
         runtime = base + deepspeed * (setup.zero is not None) + FRAGMENTS * sum(parts)
         return Memory(*map(round, (*parts, runtime)))
 
     def host_memory(self, setup: Setup) -> int:
         """What a GPU's rank has offloaded."""
-        kept = sum(self._state(setup))
-        return round(sum(self._state(replace(setup, device="cpu"))) - kept)
+        weights = setup.width * self.parameters * setup.offloads("param")
+        state = (
+            self._moments + (4 + 4 + setup.width) * self.trained
+        )  # Masters, and gradients twice.
+        return (weights + state * setup.offloads("optimizer")) // setup.ranks
 
     @cached_property
     def parameters(self) -> int:
@@ -111,37 +121,52 @@ class Demand:
     def _spread(self) -> tuple[float, float, int]:
         return float(self.lengths.mean()), float(self.lengths.std()), int(self.lengths.max())
 
-    def _state(self, setup: Setup) -> tuple[float, float, float]:
-        """Weights, gradients and the optimizer's state."""
-        sizes = {name: size / setup.tensor for name, size in self._sizes.items()}
-        total, trained = self.parameters / setup.tensor, self.trained / setup.tensor
-        ranks = setup.ranks // setup.tensor
-        width = 4 if setup.precision == "fp32" else 2
-        matrices = sum(sizes[name] for name in self.skeleton.trained if ".layers." in name)
-        moments = 8 * trained - 4 * matrices * (self.args.optim.name == "muon")
-        if not setup.stage:  # Autocast keeps a rounded copy of each fp32 weight.
-            rounded = sum(size for name, size in sizes.items() if ".base_layer." in name)
-            copies = 0 if width == 4 else 2 * total - 4 * rounded
-            return 4 * total + copies, 4 * trained, moments
+    @cached_property
+    def _moments(self) -> int:
+        """AdamW keeps two fp32 values for a weight, and Muon one."""
+        matrices = sum(self._sizes[name] for name in self.skeleton.trained if ".layers." in name)
+        return 8 * self.trained - (4 * matrices if self.args.optim.name == "muon" else 0)
 
-        on_host = setup.device == "cuda" and setup.offloads("optimizer")
-        optimizer = 0 if on_host else (4 * trained + moments) / ranks
-        bucket = width * min(setup.size("reduce_bucket_size", 5e8), trained)
-        own = 0 if on_host else trained / ranks
-        if setup.stage < 3:  # The update makes an fp32 copy of the rank's own gradients.
-            whole = width * trained * (setup.stage == 1)
-            return width * total, whole + bucket + (width + 4) * own, optimizer
-        block = sum(size for name, size in sizes.items() if ".layers.0." in name)
-        reused = min(setup.size("stage3_max_reuse_distance", 0) / 2, total)
-        gathered = max(reused, 2 * block, max(sizes.values())) * (ranks > 1)
-        resident = 0 if setup.device == "cuda" and setup.offloads("param") else total / ranks
-        update = 4 * min(own, setup.size("sub_group_size", 1e9))
-        gradients = width * (own + max(sizes.values())) + bucket + update
-        return width * (resident + gathered), gradients, optimizer
+    def _count(self, part_of_name: str) -> int:
+        return sum(size for name, size in self._sizes.items() if part_of_name in name)
+
+    # Each gives the bytes of the weights, the gradients and the optimizer, over all tensor peers.
+
+    def _unpartitioned(self, setup: Setup) -> State:
+        weights = 4 * self.parameters
+        if setup.width == 2:  # Autocast adds a rounded copy, and LoRA's base is kept only so.
+            weights += 2 * self.parameters - 4 * self._count(".base_layer.")
+        return weights, 4 * self.trained, self._moments
+
+    def _stage_1_or_2(self, setup: Setup) -> State:
+        own, bucket, optimizer = self._zero_shares(setup)
+        whole = setup.width * self.trained if setup.stage == 1 else 0
+        # The update makes an fp32 copy of the rank's own gradients.
+        return setup.width * self.parameters, whole + bucket + (setup.width + 4) * own, optimizer
+
+    def _stage_3(self, setup: Setup) -> State:
+        own, bucket, optimizer = self._zero_shares(setup)
+        ranks, largest = setup.ranks // setup.tensor, max(self._sizes.values())
+        reused = min(setup.size("stage3_max_reuse_distance", 0) / 2, self.parameters)
+        weights = max(reused, 2 * self._count(".layers.0."), largest)  # Those that are gathered.
+        if not setup.offloads("param"):
+            weights = self.parameters / ranks + (weights if ranks > 1 else 0)
+        update = 4 * min(own, setup.tensor * setup.size("sub_group_size", 1e9))
+        return setup.width * weights, setup.width * (own + largest) + bucket + update, optimizer
+
+    def _zero_shares(self, setup: Setup) -> State:
+        """The weights that a rank updates on its device; the bytes of its bucket and optimizer."""
+        share = 0 if setup.offloads("optimizer") else setup.tensor / setup.ranks
+        bucket = min(setup.tensor * setup.size("reduce_bucket_size", 5e8), self.trained)
+        return (
+            share * self.trained,
+            setup.width * bucket,
+            share * (4 * self.trained + self._moments),
+        )
 
     def _activations(self, setup: Setup, tokens: int) -> float:
         config, cpu = self.skeleton.model.config, setup.device == "cpu"
-        width = 4 if setup.precision == "fp32" else 2
+        width = setup.width
         residual = config.dim * (width if setup.stage else 4)
         queries, keys = (heads * config.head_dim for heads in (config.n_heads, config.n_kv_heads))
         # The values that a block's backward pass needs, for each token.

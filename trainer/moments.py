@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from model.splitting import Slice, joined
+from optim.parts import Part
 from trainer.checkpoint import Checkpoint
 
 PLAIN_FILE, ENGINE_TAG = "checkpoint.pt", "engine"
@@ -20,12 +21,23 @@ Moments = Iterator[tuple[str, dict[str, Tensor]]]
 Parts = Iterator[tuple[str, dict[str, Tensor], int, int]]  # Name, flat state, start, size.
 
 
-def read_moments(checkpoint: Checkpoint, shapes: dict[str, torch.Size], own: Slice) -> Moments:
-    """`shapes` are those of the whole parameters. Of each, the `own` slice is given."""
+def read_moments(
+    checkpoint: Checkpoint,
+    shapes: dict[str, torch.Size],
+    own: Slice,
+    parts: dict[str, Part] | None = None,
+) -> Moments:
+    """`shapes` are those of the whole parameters. Of each, the `own` slice is given.
+
+    Values outside this rank's `parts` may be left unset, so that it need not read every file.
+    """
     count = checkpoint.run.layout.tensor
+    wanted = {name: range(shape.numel()) for name, shape in shapes.items()}
+    if parts and count == own.count == 1:
+        wanted = {name: range(part.start, part.start + part.size) for name, part in parts.items()}
     cut = {name: Slice(0, count).shape(name, shape) for name, shape in shapes.items()}
     for slices in zip(
-        *(_of_tensor_rank(checkpoint, index, cut) for index in range(count)), strict=True
+        *(_of_tensor_rank(checkpoint, index, cut, wanted) for index in range(count)), strict=True
     ):
         (name,), states = {name for name, _ in slices}, [state for _, state in slices]
         moments = {
@@ -36,7 +48,9 @@ def read_moments(checkpoint: Checkpoint, shapes: dict[str, torch.Size], own: Sli
         yield name, {"step": states[0]["step"], **moments}
 
 
-def _of_tensor_rank(checkpoint: Checkpoint, index: int, shapes: dict[str, torch.Size]) -> Moments:
+def _of_tensor_rank(
+    checkpoint: Checkpoint, index: int, shapes: dict[str, torch.Size], wanted: dict[str, range]
+) -> Moments:
     stage, engine = checkpoint.run.layout.stage, checkpoint.path / ENGINE_TAG
     if stage is None:
         saved = torch.load(checkpoint.path / PLAIN_FILE, "cpu", weights_only=True, mmap=True)
@@ -47,8 +61,10 @@ def _of_tensor_rank(checkpoint: Checkpoint, index: int, shapes: dict[str, torch.
     files = sorted(engine.glob(f"*mp_rank_{index:02d}_optim_states.pt"), key=_rank)
     shards = [_load(file)["optimizer_state_dict"] for file in files]
     if stage == 3:
-        return _joined((p for s in shards for p in _stage_3_parts(s, first, len(shards))), shapes)
-    return _joined((part for shard in shards for part in _stage_2_parts(shard)), shapes)
+        pieces = (piece for shard in shards for piece in _stage_3_parts(shard, first, len(shards)))
+    else:
+        pieces = (piece for shard in shards for piece in _stage_2_parts(shard))
+    return _joined(pieces, shapes, wanted)
 
 
 def _whole(optimizer: dict[str, Any], groups: list[list[str]]) -> Moments:
@@ -73,17 +89,26 @@ def _stage_3_parts(shard: dict[str, Any], model: dict[str, Any], ranks: int) -> 
             start += size
 
 
-def _joined(parts: Parts, shapes: dict[str, torch.Size]) -> Moments:
+def _joined(parts: Parts, shapes: dict[str, torch.Size], wanted: dict[str, range]) -> Moments:
     by_name: dict[str, list[dict[str, Tensor]]] = {}
     for name, state, start, size in parts:
         sliced = {key: v if key == "step" else v[start : start + size] for key, v in state.items()}
         by_name.setdefault(name, []).append(sliced)
     for name, slices in by_name.items():
-        shape, keys = shapes[name], slices[0].keys() - {"step"}
+        keys = sorted(slices[0].keys() - {"step"})
         whole = {
-            k: torch.cat([s[k] for s in slices])[: shape.numel()].view(shape) for k in sorted(keys)
+            k: _laid_end_to_end([s[k] for s in slices], shapes[name], wanted[name]) for k in keys
         }
         yield name, {"step": slices[0]["step"], **whole}
+
+
+def _laid_end_to_end(pieces: list[Tensor], shape: torch.Size, wanted: range) -> Tensor:
+    whole, start = torch.empty(sum(map(len, pieces))), 0
+    for piece in pieces:
+        if start < wanted.stop and wanted.start < start + len(piece):
+            whole[start : start + len(piece)] = piece
+        start += len(piece)
+    return whole[: shape.numel()].view(shape)
 
 
 def _load(file: Path) -> dict[str, Any]:

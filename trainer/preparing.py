@@ -1,5 +1,7 @@
 """From checked arguments to a job: tokenizer, data, model, and the claim on the run folder."""
 
+import torch
+
 from config.arguments import RunArguments
 from config.deepspeed_file import DeepSpeedFile
 from config.defaults import ranks_on_this_node
@@ -10,7 +12,7 @@ from data.summary import cautions
 from model.formats.meta import MetaSource
 from model.splitting import check_degrees
 from trainer import changes
-from trainer.fitting import as_flags, cheapest, fit
+from trainer.fitting import fit, shortfalls
 from trainer.hardware import choose_precision, device_memory
 from trainer.job import Job
 from trainer.loading import stop_ids
@@ -54,7 +56,7 @@ def prepare_job(
     setup = _fit_to_memory(demand, layout, ranks)
     fingerprints = {"train": data.train.fingerprint(), "eval": data.eval.fingerprint()}
     run = RunRecord(args.settings(), work.steps, layout, fingerprints, source_fingerprint)
-    _refuse_unlike_ranks(run, ranks)
+    changes.refuse_unlike_ranks(ranks.gather(run))
     added_tokens = bool(source and work.config.vocab_size > source.config.vocab_size)
     changes.refuse_other_run(run, folder, added_tokens)
     if _is_done(args, work.steps, folder):
@@ -90,27 +92,19 @@ def prepare_job(
     return job
 
 
-def _refuse_unlike_ranks(run: RunRecord, ranks: Ranks) -> None:
-    for rank, other in enumerate(runs := ranks.gather(run)):
-        if other.data_fingerprint != runs[0].data_fingerprint:
-            raise UserError(
-                f"rank {rank} reads other data than rank 0; give every node the same files"
-            )
-        if other.source_fingerprint != runs[0].source_fingerprint:
-            raise UserError(f"--model.source has other weights on rank {rank} than on rank 0")
-
-
 def _fit_to_memory(demand: Demand, layout: Layout, ranks: Ranks) -> Setup:
     memory = min(ranks.gather(device_memory(ranks.device, ranks_on_this_node())))
     setup = fit(demand, Setup(**vars(layout)), memory)
     demand.args.train.micro_batch_size = setup.micro_batch_size
     demand.args.model.activation_checkpointing = setup.recompute
-    if (needed := sum(demand.memory(setup))) > memory:
-        best = cheapest(demand, setup, memory)
+    for note in shortfalls(demand, setup, memory):
+        log.warning("%s", note)
+    host = device_memory(torch.device("cpu"), ranks_on_this_node())
+    if (offloaded := demand.host_memory(setup)) > host:
         log.warning(
-            "the run needs about %.1f GB a rank, and has %.1f; %s",
-            *(needed / 1e9, memory / 1e9),
-            f"it would fit with {as_flags(*best)}" if best else "try more devices, or --lora.rank",
+            "each rank offloads %.0f GB, but its share of the host's memory is %.0f",
+            offloaded / 1e9,
+            host / 1e9,
         )
     return setup
 

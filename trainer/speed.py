@@ -7,6 +7,7 @@ import torch
 
 from config.arguments import RunArguments
 from data.examples import Examples, Indices
+from model.freezing import layer_of, lowest_trained_layer
 from model.llama import Llama
 from trainer.ranks import Ranks
 
@@ -34,7 +35,7 @@ class Arithmetic:
         config, lowest = model.config, lowest_trained_layer(trained, model.config.n_layers)
         self.per_token = self.per_scored = 0
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 2 and (layer := _layer(name)) is not None:
+            if parameter.ndim == 2 and (layer := layer_of(name)) is not None:
                 passes = 1 + (layer >= lowest) + (name in trained)
                 self.per_token += 2 * passes * parameter.numel()
         if not config.reward:
@@ -70,13 +71,6 @@ class Meter:
         return line
 
 
-def lowest_trained_layer(trained: Collection[str], layers: int) -> int:
-    """No gradient flows below it."""
-    if any("embed_tokens" in name for name in trained):
-        return 0
-    return min((layer for layer in map(_layer, trained) if layer is not None), default=layers)
-
-
 def peak_flops(device: torch.device, precision: str) -> float | None:
     if device.type != "cuda" or precision == "fp32":
         return None
@@ -84,8 +78,3 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     return next(
         (1e12 * peak for gpu, peak in PEAKS.items() if re.search(rf"\b({gpu})\b", name)), None
     )
-
-
-def _layer(name: str) -> int | None:
-    found = re.search(r"\.layers\.(\d+)\.", name)
-    return int(found[1]) if found else None

@@ -1,7 +1,5 @@
 """Meta's original format: params.json, and consolidated.NN.pth for each tensor-parallel rank."""
 
-import json
-import math
 import re
 from contextlib import suppress
 from functools import cached_property, partial
@@ -17,9 +15,8 @@ from config.errors import UserError
 from model.config import LlamaConfig
 from model.formats.source import ModelSource
 from model.formats.tensors import EMBEDDING, HEAD, StoredTensors, write_tensors
-from model.rotary import from_interleaved, to_interleaved
+from model.rotary import from_interleaved
 from model.splitting import split_axis
-from model.weights import Stored
 
 PARAMS = "params.json"
 WHOLE = {
@@ -82,13 +79,17 @@ class MetaTensors(StoredTensors):
             )
             self._add(name, whole, partial(self._read, key, axis))
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """One that holds every tensor exactly."""
+        first = self._shards[0]
+        kinds = {first(key).dtype for key in first.shapes if not key.endswith("rope.freqs")}
+        return kinds.pop() if len(kinds) == 1 else torch.float32
+
     def _read(self, key: str, axis: int | None) -> Tensor:
-        whole = (
-            self._shards[0](key)
-            if axis is None
-            else torch.cat([s(key) for s in self._shards], axis)
-        )
-        return from_interleaved(whole, self._head_dim) if _is_rotated(key) else whole
+        slices = [shard(key) for shard in self._shards]
+        whole = slices[0] if axis is None else torch.cat(slices, axis)
+        return from_interleaved(whole, self._head_dim) if is_rotated(key) else whole
 
 
 class MetaSource(ModelSource):
@@ -102,32 +103,32 @@ class MetaSource(ModelSource):
             return self.name
         # Meta's download puts it above the models. LLaMA 3's is no SentencePiece model.
         for folder in (Path(self.name), Path(self.name).resolve().parent):
+            file = str(folder / "tokenizer.model")
             with suppress(OSError, RuntimeError):
-                if (
-                    len(SentencePieceProcessor(str(folder / "tokenizer.model")))
-                    == self.config.vocab_size
-                ):
-                    return str(folder / "tokenizer.model")
+                if len(SentencePieceProcessor(file)) == self.config.vocab_size:
+                    return file
         return None
 
     def link_into(self, folder: Path) -> None:
-        write_tensors(
-            folder,
-            self._stored.shapes,
-            ((n, self._stored(n)) for n in self._stored.shapes),
-            torch.float32,
-        )
+        stored = self._stored
+        tensors = ((name, stored(name)) for name in stored.shapes)
+        write_tensors(folder, stored.shapes, tensors, stored.dtype)
 
     @cached_property
     def _params(self) -> dict[str, Any]:
-        params = self._json(PARAMS)
+        params = {key: value for key, value in self._json(PARAMS).items() if value is not None}
+        for key in ("n_kv_heads", "rope_theta", "rope_scaling_factor", "norm_eps", "max_seq_len"):
+            if not isinstance(params.get(key, 0), int | float):
+                raise UserError(
+                    f"{key} in {self.name}/{PARAMS} is {params[key]!r}, but must be a number"
+                )
         for key in ("dim", "n_layers", "n_heads"):
             if not isinstance(params.get(key), int):
                 raise UserError(f"--model.source {self.name} has no {key} in its {PARAMS}")
         return {"head_dim": params["dim"] // params["n_heads"]} | params
 
     @cached_property
-    def _stored(self) -> StoredTensors:
+    def _stored(self) -> MetaTensors:
         files = sorted(Path(self.name).glob("consolidated.[0-9]*.pth"))
         for index in range(max(len(files), 1)):
             if Path(self.name, name := f"consolidated.{index:02d}.pth") not in files:
@@ -139,8 +140,8 @@ class MetaSource(ModelSource):
         params, shapes = self._params, self._stored.shapes
         gate = "model.layers.0.mlp.gate_proj.weight"
         queries = "model.layers.0.self_attn.q_proj.weight"
-        for name in {HEAD, gate, queries} - shapes.keys():
-            raise UserError(f"--model.source {self.name} lacks {name}")
+        if missing := {HEAD, gate, queries} - shapes.keys():
+            raise UserError(f"--model.source {self.name} lacks {min(missing)}")
         if (rows := shapes[queries][0]) != (needed := params["n_heads"] * params["head_dim"]):
             raise UserError(
                 f"the shards of {self.name} hold {rows} rows of queries, and its {PARAMS} "
@@ -165,52 +166,5 @@ class MetaSource(ModelSource):
         )
 
 
-def write_meta(
-    folder: Path, config: LlamaConfig, stored: Stored, dtype: torch.dtype, shards: int, llama3: bool
-) -> None:
-    """One shard is in memory at a time. LLaMA 3's code cuts the embeddings in its own way."""
-    _check_writable(config, shards)
-    usual = int(8 * config.dim / 3)  # Meta's code scales this, and rounds it up to a multiple.
-    params = {
-        "dim": config.dim,
-        "n_layers": config.n_layers,
-        "n_heads": config.n_heads,
-        "n_kv_heads": config.n_kv_heads,
-        "vocab_size": config.vocab_size,
-        "multiple_of": config.ffn_dim,
-        "ffn_dim_multiplier": config.ffn_dim / usual if config.ffn_dim < usual else None,
-        "norm_eps": config.norm_eps,
-    }
-    # LLaMA 2's code does not take these keys.
-    params |= {"rope_theta": config.rope_theta} if config.rope_theta != 10000 or llama3 else {}
-    params |= {"use_scaled_rope": True} if config.rope_scaling else {}
-    (folder / PARAMS).write_text(json.dumps(params, indent=2) + "\n")
-    for index in range(shards):
-        state = {}
-        for key, name in names_of(config.n_layers).items():
-            whole = stored(EMBEDDING if name == HEAD and config.tie_embeddings else name)
-            whole = to_interleaved(whole, config.head_dim) if _is_rotated(key) else whole
-            axis = 1 if name == EMBEDDING and not llama3 else split_axis(name)
-            own = whole if axis is None else whole.chunk(shards, axis)[index]
-            state[key] = own.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        with (folder / f"consolidated.{index:02d}.pth").open("wb") as file:
-            torch.save(state, file)
-
-
-def _check_writable(config: LlamaConfig, shards: int) -> None:
-    config.refuse_beyond_llama("--format meta")
-    if config.head_dim * config.n_heads != config.dim:
-        raise UserError("--format meta cannot hold heads that are not dim / n_heads wide")
-    if config.rope_scaling not in ({}, SCALED_ROPE):
-        raise UserError("--format meta cannot hold rope scaling other than LLaMA 3.1's")
-    common = math.gcd(config.n_kv_heads, config.ffn_dim, config.vocab_size)
-    if common % shards:
-        fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
-        raise UserError(
-            f"--shards is {shards}, but must divide the key and value heads, the feed-forward "
-            f"width and the vocabulary. Numbers that do: {fitting}"
-        )
-
-
-def _is_rotated(key: str) -> bool:
+def is_rotated(key: str) -> bool:
     return bool(re.search(r"\.w[qk]\.", key))

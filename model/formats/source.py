@@ -1,5 +1,6 @@
 """A model that exists: in a folder, on the hub, or as a bare state dict."""
 
+import difflib
 import json
 import os
 import re
@@ -30,6 +31,10 @@ class ModelSource:
         self.is_state_dict = os.path.isfile(self.name)
         if not os.path.exists(self.name) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise UserError(f"--model.source {name} does not exist")
+        if self.name.lower().endswith(".gguf"):
+            raise UserError(
+                f"--model.source {name} is for llama.cpp; name the run that it came from"
+            )
         self.config = self._read_config(args)
         self.stored_rope = self.config.rope_theta, self.config.rope_scaling
         self.config = self.config.with_rope(args)
@@ -120,6 +125,11 @@ class ModelSource:
                 name == "config.json" and isinstance(error, LocalEntryNotFoundError)
             ):
                 return None
+            beside = map(str, Path(self.name).parent.glob("*/"))
+            if close := difflib.get_close_matches(self.name, list(beside), n=1, cutoff=0.8):
+                raise UserError(
+                    f"--model.source {self.name} does not exist; did you mean {close[0]}?"
+                ) from error
             raise UserError(
                 f"--model.source {self.name} is no local path, and the hub did not give it: "
                 f"{first_line(error)} A gated model needs `hf auth login`."
