@@ -65,6 +65,7 @@ def test_a_signal_saves_and_exits_with_its_number(tmp_path, chats, number):
         job.send_signal(number)
         assert_stopped_cleanly(job, below, chats, tmp_path)
     assert job.returncode == 128 + number
+    assert list(tmp_path.glob("*/report.html"))
     assert "Traceback" not in (tmp_path / "out.log").read_text()
 
 

@@ -22,7 +22,8 @@ def overview(job: Job) -> dict[str, str]:
         f"trainable (width {config.dim}, {config.n_layers} layers, {config.vocab_size:,} tokens)",
         "Train": f"{describe(data.train)}; seq_len {args.data.seq_len}",
         "Eval": describe(data.eval) if len(data.eval) else "none",
-        "Steps": f"{job.run.steps:,}, each on {args.train.batch_size} examples (epochs: {epochs:.3g}); "
+        "Steps": f"{job.run.steps:,}, each on {args.train.batch_size} examples "
+        f"(epochs: {epochs:.3g}); "
         f"{args.optim.name}, {args.optim.schedule} schedule, peak rate {args.optim.lr:g}",
         "Layout": f"{job.run.layout}, micro-batch {job.setup.micro_batch_size}"
         + ", activation checkpointing" * job.setup.recompute
