@@ -10,7 +10,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.compare $(if $(DATA),--data $(DATA)) $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 3 --dist loadfile
 
 test-gpu: .venv/installed-dev
 	LLAMATRAIN_GPU_TESTS=1 $(BIN)/python -m pytest -n 4 --dist loadgroup tests/test_gpu.py
@@ -22,11 +22,16 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/installed: requirements.txt
+# pip would compile the libraries on one core.
+define install
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -r requirements.txt
+	$(BIN)/python -m pip install --no-compile -r $<
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 	touch $@
+endef
 
-.venv/installed-dev: requirements-dev.txt .venv/installed
-	$(BIN)/python -m pip install -r requirements-dev.txt
-	touch $@
+.venv/installed: requirements.txt
+	$(install)
+
+.venv/installed-dev: requirements-dev.txt requirements.txt
+	$(install)

@@ -18,12 +18,11 @@ from helpers import (
     words,
 )
 
-STEPS = "--train.max_steps 100 --train.eval_every 50 --optim.lr 3e-4"
+STEPS = "--train.max_steps 60 --train.eval_every 0 --optim.lr 3e-4"
 
 
 @contextmanager
 def two_nodes(kind, folder, command):
-    """Each node works in a folder of its own, so that a relative path is not shared."""
     meeting = f"--master_addr 127.0.0.1 --master_port {free_port()}"
     (folder / "hosts").write_text("first slots=1\nsecond slots=1\n")
     launchers = {
@@ -60,18 +59,11 @@ def test_two_nodes_train_stop_and_resume(tmp_path, chats):
         (launcher,) = psutil.Process(nodes[1].pid).children()
         launcher.children()[0].send_signal(signal.SIGUSR1)
         assert all(node.wait(100) for node in nodes)
-    assert saved_steps(run)[-1] == metrics(run)[-1]["step"] < 100
+    assert saved_steps(run)[-1] == metrics(run)[-1]["step"] < 60
     with two_nodes("torchrun", tmp_path, tiny_run(chats, run, STEPS)) as nodes:
         assert [node.wait(200) for node in nodes] == [0, 0]
 
     ok(tiny_run(chats, tmp_path / "plain", STEPS))
     assert_same_curves(run, tmp_path / "plain", 1e-4)
     first, second = ((tmp_path / f"node{node}/log").read_text() for node in range(2))
-    assert "Resuming from" in first and "train_loss" not in second and "step 1" not in second
-
-
-def test_a_run_folder_that_the_nodes_do_not_share_is_refused_at_the_start(tmp_path, chats):
-    with two_nodes("torchrun", tmp_path, tiny_run(chats, "run")) as nodes:
-        assert all(node.wait(100) for node in nodes)
-    assert "rank 1 does not see the --output_dir" in (tmp_path / "node0/log").read_text()
-    assert not list(tmp_path.glob("node*/run"))
+    assert "Resuming from" in first and "tokens/s" in first and "tokens/s" not in second

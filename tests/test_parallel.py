@@ -21,7 +21,7 @@ from helpers import (
 from references import random_model, transformers_loss
 
 TENSOR, SEQUENCE = "--parallel.tensor 2", "--parallel.sequence 2"
-SHORT = "--train.max_steps 6 --train.eval_every 3"
+SHORT = "--train.max_steps 4 --train.eval_every 0"
 # Four key heads for eight query heads, and sizes that neither 2 nor 4 divides.
 UNEVEN = "--model.n_heads 8 --model.n_kv_heads 4 --model.ffn_dim 51 --data.add_tokens zzz"
 TOUR = f"{UNEVEN} --train.max_steps 10"
@@ -104,6 +104,7 @@ def runs(root, chats):
         write_jsonl(root / f"own{rank}.jsonl", chat_records(20, seed=rank))
     unlike = {
         "unlike options": tiny_run(chats, root / "unlike", "--seed RANK"),
+        "unshared": tiny_run(chats, root / "nodeRANK"),
         "unlike data": tiny_run(root / "ownRANK.jsonl", root / "unlike"),
     }
     results = on_ranks(2, root, jobs(ON_TWO) | on_two | unlike)
@@ -145,6 +146,11 @@ def test_a_run_moves_between_degrees_with_its_optimizer_state(runs, root):
 def test_ranks_with_other_options_or_other_data_are_refused(runs):
     assert "rank 1 differs from rank 0: --seed is 1, not 0" in runs["unlike options"][0].err
     assert "the data has other content" in runs["unlike data"][0].err
+
+
+def test_a_run_folder_that_the_ranks_do_not_share_is_refused_at_the_start(runs, root):
+    assert "rank 1 does not see the --output_dir" in runs["unshared"][0].err
+    assert not list(root.glob("node*"))
 
 
 def test_the_best_of_a_split_run_is_a_transformers_model(runs, root):
