@@ -109,7 +109,7 @@ def compare(work: Work, only: str, steps: int, repeats: int, data: Path | None) 
     """Print one work's table. Returns whether the losses agree."""
     entrants = [e for e in work.entrants if e is work.entrants[0] or re.search(only, e.name)]
     runs: dict[str, list[Run]] = {entrant.name: [] for entrant in entrants}
-    ceilings = []
+    ceilings = []  # The best counts: a reading on a busy machine would flatter every trainer.
     with tempfile.TemporaryDirectory() as root:
         inputs = make_inputs(work, steps, data, Path(root))
         for entrant in entrants * repeats:
@@ -124,8 +124,8 @@ def compare(work: Work, only: str, steps: int, repeats: int, data: Path | None) 
                 continue
             runs[entrant.name].append(done)
             print(f"{entrant.name}: {done.seconds:.1f} s, {done.peak_gb:.2f} GB", file=sys.stderr)
-    print(f"\n{work.about}. Ceiling: {median(ceilings) / 1e9:,.0f} GFLOP/s.\n")
-    return print_table({name: own for name, own in runs.items() if own}, median(ceilings))
+    print(f"\n{work.about}. Ceiling: {max(ceilings) / 1e9:,.0f} GFLOP/s.\n")
+    return print_table({name: own for name, own in runs.items() if own}, max(ceilings))
 
 
 def print_table(runs: dict[str, list[Run]], ceiling: float) -> bool:

@@ -29,12 +29,12 @@ class Work:
     precision: str = "fp32"
 
 
-def peers(name: str, batch_size: int, best: int, **settings: Any) -> list[Entrant]:
-    """A peer with the micro-batch size that it is fastest at, and with its defaults."""
-    tuned = passes_of(best, batch_size) | {"gradient_checkpointing": False} | settings
+def peers(name: str, batch_size: int, size: int, **settings: Any) -> list[Entrant]:
+    """A peer with small micro-batches, which pad least, and with its defaults."""
+    tuned = passes_of(size, batch_size) | {"gradient_checkpointing": False} | settings
     return [
-        Entrant(f"{name}, best", settings=tuned),
-        Entrant(f"{name}, best, with our allocator", settings=tuned, environment=KEEP_FREED),
+        Entrant(f"{name}, tuned", settings=tuned),
+        Entrant(f"{name}, tuned, with our allocator", settings=tuned, environment=KEEP_FREED),
         Entrant(f"{name}, defaults", settings=passes_of(batch_size, batch_size)),
     ]
 
@@ -69,7 +69,7 @@ WORKS = {
             COMPILED,
             Entrant("llamatrain, leanest", LEANEST),
             Entrant("llamatrain, ZeRO-2", "--deepspeed"),
-            *peers("TRL", 8, best=1),
+            *peers("TRL", 8, size=1),
             Entrant("TRL, leanest", settings=passes_of(1, 8)),
         ],
     ),
@@ -79,14 +79,14 @@ WORKS = {
         batch_size=8,
         lr=5e-4,
         lora_rank=16,
-        entrants=[OURS, *peers("TRL", 8, best=1)],
+        entrants=[OURS, *peers("TRL", 8, size=1)],
     ),
     "dpo": Work(
         "DPO on SmolLM2-135M, 4 pairs a step",
         "pairs",
         batch_size=4,
         lr=1e-6,
-        entrants=[OURS, *peers("TRL", 4, best=1, precompute_ref_log_probs=True)],
+        entrants=[OURS, *peers("TRL", 4, size=1, precompute_ref_log_probs=True)],
     ),
     "pretrain": Work(
         "a new 15M model, 8 x 256 tokens a step",
@@ -95,7 +95,7 @@ WORKS = {
         lr=3e-4,
         shape=llama(288, 6, 6, 6, 768, 32000),
         seq_len=256,
-        entrants=[OURS, COMPILED, *peers("transformers", 8, best=1)],
+        entrants=[OURS, COMPILED, *peers("transformers", 8, size=1)],
     ),
     "gpu": Work(
         "a new model of Llama 3.2 1B's shape, 32 x 4,096 tokens a step, in bf16",

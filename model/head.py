@@ -115,7 +115,7 @@ def _in_chunks(
         chunk, ids = hidden[span], targets[span, None]
         logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])  # [rows, vocabulary]
         log_probabilities[span] = kernels.differentiate(logits, ids)
-        grad_logits = logits
+        grad_logits = logits  # They were turned into that in place.
         if grad_hidden is not None:
             grad_hidden[span] = grad_logits @ weight
         if grad_weight is not None:

@@ -4,7 +4,6 @@ Parameters carry transformers' names and layout, so weights load and save with n
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Protocol
 
 import torch
@@ -156,28 +155,28 @@ class Llama(nn.Module):
         With `caches`, as in generation, it gives the scored tokens' logits.
         """
         if caches:
-            with self.autocast(batch.input_ids.device):
-                return self.lm_head(
-                    self.model(batch.input_ids, batch.positions, caches, batch.scored)
-                )
+            return self._logits(batch, caches)
         attend = self.across_ranks(WithinDocuments(batch.lengths, batch.boundaries))
-        decode = partial(
-            self.model, batch.input_ids, batch.positions, [attend] * self.config.n_layers
-        )
+        attends = [attend] * self.config.n_layers
         ends = batch.boundaries[1:].long() - batch.offset
-        with self.autocast(batch.input_ids.device):
+        with self._autocast(batch):
             if self.config.reward:
-                rows = (ends - 1).clamp(0, len(batch.input_ids) - 1)  # Another rank may have it.
-                return self.sum_over_ranks(
-                    self.score(decode(rows))[:, 0].float() * (rows == ends - 1)
-                )
-            scores = self.lm_head(decode(batch.scored), batch.targets, per_document)
+                rows = (ends - 1).clamp(0, len(batch.input_ids) - 1)
+                hidden = self.model(batch.input_ids, batch.positions, attends, rows)
+                # A document may end among another rank's tokens.
+                return self.sum_over_ranks(self.score(hidden)[:, 0].float() * (rows == ends - 1))
+            hidden = self.model(batch.input_ids, batch.positions, attends, batch.scored)
+            scores = self.lm_head(hidden, batch.targets, per_document)
         if per_document:
             owners = torch.searchsorted(ends, batch.scored, right=True)
-            scores = scores.new_zeros(len(ends), dtype=torch.float64).index_add(
-                0, owners, scores.double()
-            )
+            sums = scores.new_zeros(len(ends), dtype=torch.float64)
+            scores = sums.index_add(0, owners, scores.double())
         return self.sum_over_ranks(scores)
 
-    def autocast(self, device: torch.device) -> torch.autocast:
-        return torch.autocast(device.type, self.autocast_dtype, enabled=bool(self.autocast_dtype))
+    def _logits(self, batch: Documents, caches: Sequence[Attend]) -> Tensor:
+        with self._autocast(batch):
+            return self.lm_head(self.model(batch.input_ids, batch.positions, caches, batch.scored))
+
+    def _autocast(self, batch: Documents) -> torch.autocast:
+        device, dtype = batch.input_ids.device.type, self.autocast_dtype
+        return torch.autocast(device, dtype, enabled=bool(dtype))

@@ -5,7 +5,7 @@ from helpers import ROOT
 
 
 def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.soak", "--kills", "2", "--folder", tmp_path]
+    command = [sys.executable, "-m", "benchmarks.soak", "--kills", "4", "--folder", tmp_path]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("identical") == 2

@@ -53,7 +53,7 @@ class SFTrainer:
         self.job, self.args, self.ranks, self.model = job, job.args.train, job.ranks, job.model
         self.micro_batch_size = job.setup.micro_batch_size
         self.passes = passes_needed(
-            self.args.batch_size, self.ranks.data_size, self.micro_batch_size
+            self.args.batch_size, job.ranks.data_size, self.micro_batch_size
         )
         self.order = Order(len(job.data.train), self.args.batch_size, job.args.seed)
         self.groups = parameter_groups(job.model, job.args.optim, job.released)
@@ -138,9 +138,8 @@ class SFTrainer:
 
         overdue = 0 < 60 * self.args.save_every_minutes < time.monotonic() - self.saved_at
         votes = torch.tensor([overdue, *self.job.stops.votes()])
-        shared = ranks.sum(
-            torch.cat([votes.to(ranks.device, non_blocking=True), ranks.once(total) / count])
-        )
+        means = ranks.once(total) / count
+        shared = ranks.sum(torch.cat([votes.to(ranks.device, non_blocking=True), means]))
         norm, overdue, *rest = torch.cat([grad_norm[None], shared]).tolist()  # The step's one wait.
         stop = next((stop for stop, voters in zip(STOPS, rest, strict=False) if voters), None)
         return Outcome(dict(zip(names, rest[len(STOPS) :], strict=True)), norm, stop, bool(overdue))
