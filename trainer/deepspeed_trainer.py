@@ -14,7 +14,7 @@ from optim.muon import Muon
 from trainer import zero
 from trainer.checkpoint import Checkpoint
 from trainer.guards import LossScaling
-from trainer.hardware import DTYPES
+from trainer.hardware import DTYPES, return_freed_memory
 from trainer.moments import ENGINE_TAG, read_moments
 from trainer.parallel import Groups, split_sequences, split_tensors
 from trainer.sft import SFTrainer
@@ -30,6 +30,8 @@ class DeepSpeedTrainer(SFTrainer):
         self.partitioned = file.stage > 0
         given = {spec.name: file.values.get(f"fp16.{spec.name}") for spec in fields(LossScaling)}
         self.scaling = LossScaling(**{key: v for key, v in given.items() if v is not None})
+        if file.stage == 3 and self.ranks.device.type == "cpu":
+            return_freed_memory()
         self.mesh = Groups(self.ranks)
         config, dtype = (
             file.engine_config(args, self.model.config.dim, self.passes),

@@ -13,6 +13,7 @@ from config.arguments import Precision
 from config.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # As in malloc.h.
 
 
 def choose_precision(asked: Precision, device: torch.device) -> Precision:
@@ -37,12 +38,16 @@ def device_memory(device: torch.device, neighbours: int) -> int:
 
 def keep_freed_memory() -> None:
     """Tell glibc to reuse large blocks. By default it hands each activation back to the kernel,
-    and every step pays again for zeroed pages.
+    and every step pays again for zeroed pages."""
+    _tune_glibc({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1})
 
-    It does not suit ZeRO-3, whose gathered weights would leave holes as large as the model.
-    """
+
+def return_freed_memory() -> None:
+    """For ZeRO-3, whose gathered weights would leave holes in the heap as large as the model."""
+    _tune_glibc({M_MMAP_THRESHOLD: 2**20})
+
+
+def _tune_glibc(settings: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
-        mmap_max, trim_threshold = -4, -1  # M_MMAP_MAX and M_TRIM_THRESHOLD in malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
+        for parameter, value in settings.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
