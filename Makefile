@@ -10,7 +10,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.compare $(if $(DATA),--data $(DATA)) $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest -n 3 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-gpu: .venv/installed-dev
 	LLAMATRAIN_GPU_TESTS=1 $(BIN)/python -m pytest -n 4 --dist loadgroup tests/test_gpu.py
