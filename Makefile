@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train bench test test-gpu lint
+.PHONY: train bench test test-long test-gpu lint
 
 train: .venv/installed
 	$(BIN)/python train.py
@@ -10,7 +10,10 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.compare $(if $(DATA),--data $(DATA)) $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not long"
+
+test-long: .venv/installed-dev
+	$(BIN)/python -m pytest -m long
 
 test-gpu: .venv/installed-dev
 	LLAMATRAIN_GPU_TESTS=1 $(BIN)/python -m pytest -n 4 --dist loadgroup tests/test_gpu.py

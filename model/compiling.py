@@ -1,51 +1,80 @@
-"""Compiling the blocks and the loss. Attention stays outside, so all lengths fit one graph."""
+"""Compiling the blocks and the loss. Attention stays outside, so all lengths fit one graph.
+
+Ranks never take different paths through the model: all compile every pass, or none compiles any.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from config.errors import first_line
+from config.errors import RunError, first_line
 from config.logs import log
 from model.llama import Llama
 
+LEAST_ROWS = 2  # Lengths 0 and 1 would each need a graph of their own.
+SETTINGS = {
+    "recompile_limit": 2**31,
+    "accumulated_recompile_limit": 2**31,
+    "suppress_errors": False,
+}
+
 
 class Compiler:
-    """Once one function fails to compile, as with no C compiler, all of them run as written."""
-
-    def __init__(self) -> None:
+    def __init__(self, model: Llama, blocks: bool) -> None:
+        """The modules stay, so parameters keep their names."""
         from torch._functorch import config
 
-        # A failure within the backward pass would come too late to fall back.
+        # The trial is a forward pass, and must find a failure of the backward pass too.
         config.force_non_lazy_backward_lowering = True
-        self.failed = False
+        self.failure: str | None = None
+        self.may_give_up = True  # Until the ranks have agreed to compile.
+        for block in model.model.layers if blocks else []:
+            for half in ("before_attention", "after_attention"):
+                setattr(block, half, self._compile_half(getattr(block, half)))
+        if not model.config.reward:
+            model.lm_head.softmax = self._compile(model.lm_head.softmax)
 
-    def __call__(
-        self, function: Callable[..., Any], when: Callable[[], bool] = lambda: True
-    ) -> Callable[..., Any]:
+    def give_up(self, failure: str) -> None:
+        if not self.may_give_up:
+            raise RunError(
+                f"compiling failed in the middle of the run: {failure} "
+                "Repeat the command with --train.compile false"
+            )
+        if not self.failure:
+            log.warning("compiling failed, so the run goes on without: %s", failure)
+        self.failure = failure
+
+    def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         compiled = torch.compile(function, dynamic=True)
 
-        def call(x: Tensor, *rest: Any) -> Any:
-            # Lengths 0 and 1 would each need their own graph.
-            if len(x) > 1 and when() and not self.failed:
-                try:
-                    return compiled(x, *rest)
-                except torch._dynamo.exc.TorchDynamoException as error:
-                    self.failed = True
-                    log.warning(
-                        "compiling failed, so the run goes on without: %s", first_line(error)
-                    )
-            return function(x, *rest)
+        def call(*inputs: Any) -> Any:
+            try:
+                if not self.failure:
+                    with torch._dynamo.config.patch(SETTINGS):
+                        return compiled(*inputs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.give_up(first_line(error))
+            return function(*inputs)
+
+        return call
+
+    def _compile_half(self, half: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = self._compile(half)
+
+        def call(*inputs: Any) -> Any:
+            rows = len(inputs[0])
+            if not torch.is_grad_enabled():  # Evaluation is too short to gain.
+                return half(*inputs)
+            if rows >= LEAST_ROWS:
+                return compiled(*inputs)
+            # A half treats each token alone, so rows of zeros change nothing.
+            return tree_map(lambda x: x[:rows], compiled(*tree_map(_padded, inputs)))
 
         return call
 
 
-def compile_model(model: Llama, blocks: bool) -> None:
-    """The modules stay, so parameters keep their names. Evaluation is too short to gain."""
-    compiler = Compiler()
-    for block in model.model.layers if blocks else []:
-        for half in ("before_attention", "after_attention"):
-            setattr(block, half, compiler(getattr(block, half), when=torch.is_grad_enabled))
-    if not model.config.reward:
-        model.lm_head.softmax = compiler(model.lm_head.softmax)
+def _padded(x: Tensor) -> Tensor:
+    return torch.cat([x, x.new_zeros(LEAST_ROWS - len(x), *x.shape[1:])])

@@ -61,3 +61,22 @@ def fp16_overflow(rank, steps):
         infinite_gradient(rank, steps),
     ):
         yield
+
+
+@contextmanager
+def no_compiler(rank):
+    """One node lacks a C++ compiler."""
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    broken = {"cpp.cxx": ("/no/such/compiler",), "force_disable_caches": True}
+    with config.patch(broken if is_rank(rank) else {}):
+        yield
+
+
+@contextmanager
+def recompile_limit(rank):
+    """One rank may compile one graph for a function, and no more."""
+    torch.compiler.reset()
+    with torch._dynamo.config.patch({"recompile_limit": 1} if is_rank(rank) else {}):
+        yield

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +17,7 @@ from config.logs import log
 from data.byte_counts import other_units
 from data.examples import Examples, Indices
 from data.order import Order, passes_needed
-from model.compiling import compile_model
+from model.compiling import Compiler
 from model.weights import fill
 from optim.groups import build_optimizer, parameter_groups
 from optim.offload import Offload
@@ -66,7 +67,7 @@ class SFTrainer:
         with self.ranks.together(f"making room for --optim.offload in {job.folder.path}"):
             self.offload = Offload(self.optimizer, job.folder.path) if job.setup.on_disk else None
         if job.setup.compiled:
-            compile_model(self.model, job.setup.compiled_blocks)
+            self.compile()
 
         start = job.folder.start
         self.state = replace(start.state) if start else TrainState()
@@ -239,6 +240,17 @@ class SFTrainer:
                     self.save_state(draft)
         folder.store.prune(self.args.keep_last)
         log.debug("Saved %s", folder.store.checkpoints[-1].path.name)
+
+    def compile(self) -> None:
+        """Every rank tries the same pass. If one fails, as with no C++ compiler, none compiles."""
+        blocks, examples = self.job.setup.compiled_blocks, self.job.data.train
+        compiler, trial = Compiler(self.model, blocks), examples.spread(self.micro_batch_size)
+        with torch.set_grad_enabled(blocks):
+            batch = self.ranks.batch(trial, np.arange(len(trial)))
+            self.module(batch, per_document=True)
+        for failure in filter(None, self.ranks.gather(compiler.failure)):
+            compiler.give_up(failure)
+        compiler.may_give_up = self.ranks.size == 1
 
     def own_weights(self, name: str, whole: torch.Size) -> Tensor:
         return self.ranks.slice.of(name, self.job.weights(name, whole))

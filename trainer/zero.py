@@ -3,7 +3,8 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
@@ -63,7 +64,29 @@ def start_engine(
         )
     # A checkpoint holds data only, not copies of DeepSpeed's scripts.
     engine._copy_recovery_script = lambda folder: None
+    if engine.zero_optimization_stage() in (1, 2):
+        engine.optimizer.process_gradients = _in_fixed_order(
+            engine.optimizer.process_gradients, [p for p in model.parameters() if p.requires_grad]
+        )
     return engine
+
+
+def _in_fixed_order(process: Callable[..., None], trained: list[nn.Parameter]) -> Any:
+    """Hand gradients to ZeRO from the last parameter to the first, however they arrive.
+
+    ZeRO sums buckets by position. A compiled block gives many gradients at once, and autograd
+    then takes them in an order that depends on the rest of that rank's graph.
+    """
+    due, arrived = deque(reversed(trained)), dict[nn.Parameter, int]()
+
+    def receive(parameter: nn.Parameter, group: int) -> None:
+        assert parameter not in arrived, "a trained parameter got no gradient in the last pass"
+        arrived[parameter] = group
+        while due[0] in arrived:
+            process(due[0], arrived.pop(due[0]))
+            due.rotate(-1)
+
+    return receive
 
 
 def get_master(parameter: nn.Parameter) -> Tensor:
