@@ -54,6 +54,8 @@ def run(args: RunArguments, deepspeed: DeepSpeedFile | None, stops: StopWatch, v
             trainer = trainer_class(job)
             stop = trainer.train()
             if stop or trainer.finished or trainer.state.step == args.train.stop_at_step:
+                if trainer.finished:
+                    folder.finish(job.run)
                 summary.close_run(job, trainer.state, trainer.finished, stop, verbs)
                 break
             # It paused to release frozen weights, which takes a new optimizer: resume.
@@ -62,6 +64,7 @@ def run(args: RunArguments, deepspeed: DeepSpeedFile | None, stops: StopWatch, v
             gc.collect()
             folder.take_up_latest()
         if ranks.is_first:
+            folder.lock.check()
             report_on_run(folder.path)
         ranks.gather(None)  # A launcher ends every rank as soon as one exits with an error code.
     return stop.exit_code if stop else 0

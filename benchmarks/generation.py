@@ -12,6 +12,7 @@ from commands.talking import Talker
 from config.arguments import ModelArguments, RunArguments
 from config.verbs import GenerateArguments
 from data.prompts import read_prompts
+from data.rows import Columns
 from model.sampling import Sampling
 
 TOKENS = 100
@@ -23,7 +24,9 @@ def main() -> None:
     talker = Talker(
         RunArguments(model=ModelArguments(source=SMOLLM)), GenerateArguments(), raw=False
     )
-    prompts = [talker.encode(prompt) for prompt in read_prompts(parser.parse_args().prompts, None)]
+    prompts = [
+        talker.encode(prompt) for prompt in read_prompts(parser.parse_args().prompts, Columns())
+    ]
     source, reference = (
         talker.source,
         AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32),

@@ -18,6 +18,7 @@ from commands.talking import Talker
 from config.arguments import ModelArguments, RunArguments
 from config.verbs import GenerateArguments
 from data.prompts import Prompt, read_prompts
+from data.rows import Columns
 from model.sampling import Sampling
 
 Post = Callable[..., Any]
@@ -94,7 +95,9 @@ def main() -> None:
             ]
         )
         with llama_server(file) as post:
-            found = list(compare(post, args.source, read_prompts(args.prompts, None), args.tokens))
+            found = list(
+                compare(post, args.source, read_prompts(args.prompts, Columns()), args.tokens)
+            )
     print(
         *(f"{key}: {sum(each[key] for each in found)} of {len(found)}" for key in found[0]),
         sep="\n",

@@ -1,7 +1,6 @@
 """`export`: a model alone, with any adapter merged in, for other programs."""
 
 import os
-import shutil
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ from commands.export_gguf import export_gguf
 from commands.model_card import model_card
 from config.arguments import ModelArguments, RunArguments
 from config.errors import RunError, UserError
+from config.files import made, scratch
 from config.logs import log
 from config.verbs import ExportArguments
 from data.tokenizer import is_byte_level
@@ -18,7 +18,7 @@ from model.formats.source import ModelSource
 from model.probing import probe
 from model.weights import shapes_of
 from trainer.hardware import DTYPES
-from trainer.loading import check_vocabulary, open_source, open_tokenizer, stop_ids
+from trainer.loading import open_source, tokenizer_for_use
 from trainer.ranks import alone
 from trainer.writers import ModelWriter
 
@@ -32,23 +32,20 @@ def run(args: RunArguments, own: ExportArguments) -> None:
         raise UserError("--shards needs --format meta")
     target = _new_target(own)
     source = open_source(args.model)
-    tokenizer = open_tokenizer(args.data, source, None, chats=False)
-    check_vocabulary(source, tokenizer)
-    stops = stop_ids(tokenizer, source, chats=bool(tokenizer.chat_template))
-    writer = ModelWriter(source.config, tokenizer, stops)
+    tokenizer = tokenizer_for_use(args.data, source)
+    writer = ModelWriter.of(source.config, tokenizer, source, chats=bool(tokenizer.chat_template))
 
-    draft = target.with_name(f".partial-{target.name}-{os.getpid()}")
-    try:
-        with alone().together(f"writing {target}"):
-            draft.mkdir(parents=True)
-            if own.format == "gguf":
-                export_gguf(draft, target, writer, source.tensors(), dtype)
-            else:
-                _write_folder(draft, source, writer, DTYPES[dtype], own)
-                _check_reloaded(draft, source, DTYPES[dtype])
-                draft.replace(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with (
+        alone().together(f"writing {target}"),
+        made(target.parent),
+        scratch(target.with_name(f".{target.name}.partial-{os.getpid()}")) as draft,
+    ):
+        if own.format == "gguf":
+            export_gguf(draft, target, writer, source.tensors(), dtype)
+        else:
+            _write_folder(draft, source, writer, DTYPES[dtype], own)
+            _check_reloaded(draft, source, DTYPES[dtype])
+            draft.replace(target)
     print(target)
 
 
@@ -56,11 +53,13 @@ def _new_target(own: ExportArguments) -> Path:
     kind = "file" if own.format == "gguf" else "folder"
     if not own.to:
         raise UserError(f"--to is missing: name a new {kind} to write")
-    target = Path(os.path.abspath(os.path.expanduser(own.to)))
+    target = Path(os.path.realpath(os.path.expanduser(own.to)))  # A link's folder is meant.
     if target.suffix.lower() == ".gguf" and own.format != "gguf":
         raise UserError(f"--to {own.to} looks like a GGUF file; add --format gguf")
     if target.exists() and (kind == "file" or target.is_file() or any(target.iterdir())):
         raise UserError(f"--to {own.to} exists; name a new {kind}")
+    if os.path.ismount(target):
+        raise UserError(f"--to {own.to} is a mount point; name a new {kind} within it")
     if file := next((parent for parent in target.parents if parent.is_file()), None):
         raise UserError(f"--to {own.to} cannot be made, since {file} is a file")
     return target

@@ -9,13 +9,15 @@ from config.errors import UserError
 from config.logs import log
 from config.verbs import GenerateArguments
 from data.prompts import Prompt, read_prompts
+from data.rows import Columns
 
 
 def run(args: RunArguments, own: GenerateArguments) -> None:
     if (own.prompt is None) == (own.prompts is None):
         raise UserError("give either --prompt TEXT or --prompts FILE")
-    column = args.data.prompt_field or args.data.messages_field or args.data.text_field
-    prompts = read_prompts(own.prompts, column) if own.prompts is not None else []
+    prompts = (
+        read_prompts(own.prompts, Columns.named_in(args.data)) if own.prompts is not None else []
+    )
     talker = Talker(args, own, own.raw)
     if own.prompt is None:
         _answer_all(talker, prompts, args.seed, own.batch_size)

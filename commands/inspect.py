@@ -2,7 +2,7 @@
 
 import json
 import re
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 from rich.console import Console
@@ -16,8 +16,8 @@ from config.logs import log
 from config.verbs import InspectArguments
 from data.examples import Examples
 from data.lengths import Example
-from data.splits import Splits, find_corpora, hold_out, load_examples
-from data.summary import cautions, describe, losses_to_length
+from data.splits import Splits, choose_held_out, find_corpora, load_examples
+from data.summary import account, cautions, describe
 from trainer.loading import open_source, open_tokenizer
 
 SHOWN_CHARACTERS = 600
@@ -31,13 +31,20 @@ def run(args: RunArguments, own: InspectArguments) -> None:
         raise UserError("--data.train is missing: name the data to inspect")
     source = open_source(args.model) if args.model.source else None
     chats = corpus.has_chats() or bool(eval_corpus and eval_corpus.has_chats())
-    tokenizer = open_tokenizer(args.data, source, corpus, chats)
+    tokenizer, _ = open_tokenizer(args.data, source, corpus, chats)
     context = source.config.usable_context if source else None
     args.data.seq_len = args.data.seq_len or default_seq_len(chats, context)
     examples, backend = load_examples(corpus, tokenizer, args.data), tokenizer.backend_tokenizer
 
+    if eval_corpus:
+        splits = Splits(examples, load_examples(eval_corpus, tokenizer, args.data))
+    else:
+        rows = choose_held_out(examples, args.data.eval_fraction, args.train.eval_examples)
+        splits = Splits.holding_out(examples, rows)
+
     if own.json:
-        for note in losses_to_length(examples, "training data"):
+        log.info("%s", "\n".join(account(splits, whole=True)))
+        for note in cautions(splits):
             log.warning("%s", note)
         for index in range(len(examples)):
             print(json.dumps(_as_json(examples[index], backend)))
@@ -52,10 +59,7 @@ def run(args: RunArguments, own: InspectArguments) -> None:
             console.print(
                 Text(name and f"{name}:\n", "bold") + _coloured(side, backend), end="\n\n"
             )
-    if eval_corpus:
-        splits = Splits(examples, load_examples(eval_corpus, tokenizer, args.data))
-    else:
-        splits = hold_out(examples, args.data.eval_fraction, insist=False)
+    console.print("\n".join(account(splits, whole=True)))
     console.print("\n".join([*_counts(examples, splits, args.data.seq_len), *_histogram(examples)]))
     for note in cautions(splits):
         console.print(f"warning: {note}", style="yellow")
@@ -94,13 +98,24 @@ def _as_json(example: Example, backend: Tokenizer) -> dict[str, object]:
 def _coloured(example: Example, backend: Tokenizer) -> Text:
     text = Text()
     for number, (start, end) in enumerate(pairwise([0, *example.spans, len(example.ids)])):
+        part = _with_spellings_escaped(example.ids[start:end].tolist(), backend)
         # Control characters are spelled out, so that data cannot drive the terminal.
-        part = _decode(backend, example, start, end)
         part = re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], part)
         if len(part) > SHOWN_CHARACTERS:
             half = SHOWN_CHARACTERS // 2
             part = f"{part[:half]} [... {len(part) - 2 * half:,} characters ...] {part[-half:]}"
         text.append(*((f"⟦{part}⟧", "green") if number % 2 else (part, "dim")))
+    return text
+
+
+def _with_spellings_escaped(ids: list[int], backend: Tokenizer) -> str:
+    """Text that only spells a special token gets a backslash, as in <\\|im_end|>."""
+    special = {i: t.content for i, t in backend.get_added_tokens_decoder().items() if t.special}
+    spellings = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
+    text = ""
+    for is_special, run in groupby(ids, special.__contains__):
+        part = backend.decode(list(run), skip_special_tokens=False)
+        text += part if is_special else spellings.sub(lambda s: f"{s[0][0]}\\{s[0][1:]}", part)
     return text
 
 

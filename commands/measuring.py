@@ -11,14 +11,17 @@ from config.defaults import default_seq_len
 from config.errors import UserError
 from config.logs import log
 from data.examples import Examples
-from data.splits import find_corpora, hold_out, load_examples
+from data.splits import Splits, find_corpora, load_examples
 from data.summary import losses_to_length
 from model.formats.source import ModelSource
 from model.llama import Llama
 from trainer.fitting import measuring_batch_size
 from trainer.hardware import DTYPES, choose_precision
-from trainer.loading import find_checkpoint, load_model, open_tokenizer
+from trainer.loading import find_checkpoint, load_model, tokenizer_for_use
+from trainer.migrations import held_out_rows
 from trainer.ranks import Ranks, alone
+from trainer.state import RunRecord
+from trainer.workload import rows_to_hold_out
 
 
 class Bench(NamedTuple):
@@ -37,9 +40,9 @@ def set_up(
     if not (corpus := named or train):
         raise UserError("--data.eval is missing: name the data to measure")
     chats, config = corpus.has_chats(), source.config
-    tokenizer = open_tokenizer(args.data, source, train, chats)
+    tokenizer = tokenizer_for_use(args.data, source, train, chats)
+    checkpoint = find_checkpoint(source.name)
     if not args.data.seq_len:
-        checkpoint = find_checkpoint(source.name)
         trained_at = checkpoint.run.settings["data.seq_len"] if checkpoint else None
         args.data.seq_len = trained_at or default_seq_len(
             chats or config.reward, config.usable_context
@@ -48,7 +51,7 @@ def set_up(
 
     examples = load_examples(corpus, tokenizer, args.data)
     if not named:
-        examples = hold_out(examples, args.data.eval_fraction).eval
+        examples = _held_out(examples, args, checkpoint.run if checkpoint else None)
     if "train.eval_examples" in args.given:
         examples = examples.spread(args.train.eval_examples)
     if not len(examples):
@@ -58,7 +61,16 @@ def set_up(
 
     ranks = alone()
     args.train.precision = choose_precision(args.train.precision, ranks.device)
-    model = load_model(source, tokenizer, ranks.device, torch.float32)
+    model = load_model(source, ranks.device, torch.float32)
     model.autocast_dtype = None if args.train.precision == "fp32" else DTYPES[args.train.precision]
     size = args.train.micro_batch_size or measuring_batch_size(examples.lengths, ranks.device.type)
     return Bench(model, examples, size, ranks), tokenizer
+
+
+def _held_out(examples: Examples, args: RunArguments, run: RunRecord | None) -> Examples:
+    """If these are the model's own training examples, the ones that it has never seen."""
+    if run:
+        own = Splits.holding_out(examples, held_out_rows(run, examples))
+        if len(own.eval) and own.train.fingerprint() == run.data_fingerprint["train"]:
+            return own.eval
+    return Splits.holding_out(examples, rows_to_hold_out(examples, args, None)).eval

@@ -16,7 +16,7 @@ from data.tokenizer import bpe_size, load_tokenizer
 from model.splitting import check_degrees
 from trainer.fitting import cheapest, fit, fits, shortfalls
 from trainer.hardware import choose_precision, device_memory
-from trainer.loading import fit_config, vocabulary_size
+from trainer.loading import NewTokens, fit_config, vocabulary_size
 from trainer.memory import Demand, Setup
 from trainer.ranks import alone
 from trainer.starting import Origin
@@ -74,8 +74,9 @@ def _hardware(own: PlanArguments) -> tuple[str, int, str]:
 
 def _with_data(args: RunArguments) -> Demand:
     origin = Origin.find(args, start=None)
-    work = Workload.read(args, origin)
-    skeleton, examples = Skeleton.build(args, work.config, origin.source), work.data.train
+    work = Workload.read(args, origin, earlier=None)
+    skeleton = Skeleton.build(args, work.config, origin.source, work.new_tokens)
+    examples = work.data.train
     return Demand(args, skeleton, examples.lengths, examples.scored, work.steps)
 
 
@@ -84,7 +85,8 @@ def _without_data(args: RunArguments) -> Demand:
     args.data.seq_len = args.data.seq_len or TEXT_WINDOW
     source, name = Origin.find(args, start=None).source, args.data.tokenizer
     tokens = (bpe_size(name) or vocabulary_size(load_tokenizer(name))) if name else 0
-    skeleton = Skeleton.build(args, fit_config(args, source, tokens), source)
+    added = range(source.config.vocab_size, tokens) if source else range(0)
+    skeleton = Skeleton.build(args, fit_config(args, source, tokens), source, NewTokens(added))
     lengths = np.full(args.train.batch_size, args.data.seq_len * (1 if args.task == "lm" else 2))
     return Demand(args, skeleton, lengths, lengths, args.train.max_steps or 1)
 

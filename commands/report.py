@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from config.arguments import RunArguments
-from config.errors import UserError
+from config.errors import UserError, first_line
 from config.logs import log
 from config.verbs import ReportArguments
 from report.page import REPORT_FILE, write_report
@@ -29,9 +29,9 @@ def run(args: RunArguments, own: ReportArguments) -> None:
 
 
 def report_on_run(folder: Path) -> None:
-    """As a run ends. Its checkpoints are safe by now, so a full disk is no failure."""
+    """As a run ends. Its checkpoints are safe by now, so no fault here fails it."""
     try:
         write_report([folder], folder / REPORT_FILE)
         log.info("Report: %s", near(folder / REPORT_FILE))
-    except (OSError, UserError) as error:
-        log.warning("the report is not written: %s", error)
+    except Exception as error:
+        log.warning("the report is not written: %s", first_line(error))

@@ -12,9 +12,9 @@ from trainer.hardware import DTYPES, choose_precision
 from trainer.loading import (
     load_model,
     open_source,
-    open_tokenizer,
     require_head,
     stop_ids,
+    tokenizer_for_use,
     vocabulary_size,
 )
 from trainer.ranks import alone
@@ -27,9 +27,10 @@ class Talker(Speaker):
     def __init__(self, args: RunArguments, own: SamplingArguments, raw: bool) -> None:
         self.args, self.own, self.model = args, own, open_source(args.model)
         require_head(self.model, reward=False)
-        self.tokenizer = open_tokenizer(args.data, self.model, None, chats=False)
+        self.tokenizer = tokenizer_for_use(args.data, self.model)
         chat = bool(self.tokenizer.chat_template) and not raw
         super().__init__(self.tokenizer, self.model.config, chat, args.data.special_tokens_in_text)
+        self.thinking = own.thinking
 
     def encode(self, prompt: Prompt) -> list[int]:
         if self.own.system is not None and prompt.messages[0]["role"] != "system":
@@ -57,7 +58,7 @@ class Talker(Speaker):
         device, tokenizer = alone().device, self.tokenizer
         dtype = DTYPES[choose_precision(self.args.train.precision, device)]
         model, stops = (
-            load_model(self.model, tokenizer, device, dtype),
+            load_model(self.model, device, dtype),
             stop_ids(tokenizer, self.model, self.chat),
         )
         return TokenSource(model, self.config.n_layers, device, stops, vocabulary_size(tokenizer))

@@ -65,8 +65,12 @@ class DataArguments:
     eval: list[str] | None = option(
         None, "Evaluation data, in the same forms. Without it, part of train is held out."
     )
-    eval_fraction: float = option(
-        0.05, "Share of train to hold out; 0 trains with no evaluation.", least=0, below=1
+    eval_fraction: float | None = option(
+        None,
+        "Share of each source to hold out; 0 trains with no evaluation. "
+        "Default: 0.05, but no more than train.eval_examples.",
+        least=0,
+        below=1,
     )
     config: str | None = option(None, "Which configuration of a hub data set to read.")
     split: str | None = option(None, "Which split to train on. Default: train.")
@@ -102,6 +106,13 @@ class DataArguments:
     prompt_field: str | None = option(None, "The column that holds the prompt.")
     response_field: str | None = option(None, "The column that holds the response.")
     messages_field: str | None = option(None, "The column that holds a list of messages.")
+    system_field: str | None = option(None, "The column that holds the system prompt.")
+    reasoning_field: str | None = option(
+        None, "The column, or a reply's key, that holds the reasoning before the response."
+    )
+    ignore_fields: list[str] | None = option(
+        None, "Columns and keys of messages to pass over, though they look meaningful."
+    )
 
 
 @dataclass
@@ -224,7 +235,8 @@ class LoraArguments:
         None, "Which linear layers of each block to adapt, such as q_proj v_proj. Default: all."
     )
     train_embeddings: bool = option(
-        False, "Train the embeddings and the head in full too. Added tokens imply it."
+        False,
+        "Train the embeddings and the head in full too. Tokens that are new to the model imply it.",
     )
 
 

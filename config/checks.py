@@ -70,7 +70,7 @@ def check_training(args: RunArguments) -> None:
             f"--train.stop_at_step with --train.save {train.save} could not be resumed; "
             "use --train.max_steps, or --train.save all"
         )
-    evaluated = args.data.eval or args.data.eval_split or args.data.eval_fraction
+    evaluated = args.data.eval or args.data.eval_split or args.data.eval_fraction != 0
     if train.early_stopping and not evaluated:
         raise UserError("--train.early_stopping needs --data.eval, or --data.eval_fraction above 0")
 

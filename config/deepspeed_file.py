@@ -14,8 +14,9 @@ from typing import Any
 
 from config.arguments import RunArguments, options
 from config.checks import check_limits
-from config.deepspeed_keys import check_keys, flatten
+from config.deepspeed_keys import check_keys, find_faults, flatten, respelled
 from config.errors import UserError
+from config.keys import without_repeats
 
 BUNDLED = Path(__file__).parent.parent / "ds_configs"
 SHARED_SETTINGS = {
@@ -30,6 +31,14 @@ SHARED_SETTINGS = {
     "scheduler.params.warmup_max_lr": "optim.lr",
     "scheduler.params.warmup_num_steps": "optim.warmup_steps",
 }
+OMITTED = {
+    "optimizer.params.lr": 1e-3,
+    "optimizer.params.betas": (0.9, 0.999),
+    "optimizer.params.eps": 1e-8,
+    "optimizer.params.weight_decay": 0.0,
+    "scheduler.params.warmup_num_steps": 1000,
+}
+NO_SCALING_RULES = ("enabled", "auto_cast")
 
 
 class DeepSpeedFile:
@@ -44,17 +53,28 @@ class DeepSpeedFile:
             bundled = ", ".join(sorted(file.stem for file in BUNDLED.glob("*.json")))
             raise UserError(f"--deepspeed_config {name} is no file, nor one of {bundled}")
         try:
-            self.tree: dict[str, Any] = json.loads(
-                path.read_text(encoding="utf-8-sig"), object_hook=_without_comments
-            )
-        except (OSError, ValueError) as error:
+            text = path.read_text(encoding="utf-8-sig")
+            self.tree: dict[str, Any] = json.loads(text, object_pairs_hook=_without_comments)
+        except (OSError, ValueError, UserError) as error:
             raise UserError(f"--deepspeed_config {name} is not valid JSON: {error}") from error
+        if find_faults(
+            self.tree
+        ):  # Only then is it worth the seconds that DeepSpeed's import takes.
+            self.tree = respelled(self.tree)
         check_keys(name, self.tree)
         self.values = {key: v for key, v in flatten(self.tree).items() if v != "auto"}
+        self._adopted: set[str] = set()
         self.stage: int = self.values.get("zero_optimization.stage", 0)
+
+    @property
+    def loss_scaling(self) -> dict[str, Any]:
+        """The rules of the fp16 block. Where that is silent, DeepSpeed waits for two overflows."""
+        rules = {k: v for k, v in self.tree.get("fp16", {}).items() if k not in NO_SCALING_RULES}
+        return {"hysteresis": 2} | rules if "fp16" in self.tree else {}
 
     def adopt_into(self, args: RunArguments, ranks: int) -> None:
         args.deepspeed_config = self.name
+        self._assume_omitted(args)
         for file_key, key in SHARED_SETTINGS.items():
             if file_key in self.values:
                 self._adopt(args, key, self.values[file_key], file_key)
@@ -67,6 +87,7 @@ class DeepSpeedFile:
         self._adopt_accumulation(
             args, max(ranks // (args.parallel.tensor * args.parallel.sequence), 1)
         )
+        args.given |= self._adopted
 
     def engine_config(self, args: RunArguments, dim: int, passes: int) -> dict[str, Any]:
         """What `deepspeed.initialize` gets. The optimizer and its schedule stay ours."""
@@ -97,6 +118,16 @@ class DeepSpeedFile:
             zero.setdefault("stage3_max_reuse_distance", 0)
         return config
 
+    def _assume_omitted(self, args: RunArguments) -> None:
+        """What a block leaves out has DeepSpeed's default, unless an option gives it."""
+        omitted = dict(OMITTED)
+        if self.values.get("optimizer.params.torch_adam"):
+            omitted["optimizer.params.weight_decay"] = 0.01
+        for file_key, value in omitted.items():
+            key, block = SHARED_SETTINGS[file_key], file_key.partition(".")[0]
+            if block in self.tree and file_key not in flatten(self.tree) and key not in args.given:
+                args.assign(key, value)
+
     def _adopt(self, args: RunArguments, key: str, value: Any, file_key: str) -> None:
         ours = args.settings()[key]
         if key in args.given and ours != value:
@@ -111,6 +142,7 @@ class DeepSpeedFile:
         except UserError as error:
             raise UserError(f"{file_key} in {self.name}: {error}") from error
         args.assign(key, value)
+        self._adopted.add(key)
 
     def _adopt_precision(self, args: RunArguments) -> None:
         enabled = {kind: self.values.get(f"{kind}.enabled") for kind in ("bf16", "fp16")}
@@ -146,7 +178,8 @@ class DeepSpeedFile:
                 f"does not divide the batch of {train.batch_size}; set --train.batch_size"
             )
         train.batch_size, train.micro_batch_size = micro * passes * ranks, micro
+        self._adopted.add("train.batch_size")
 
 
-def _without_comments(block: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in block.items() if not key.startswith("_")}
+def _without_comments(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return without_repeats((key, value) for key, value in pairs if not key.startswith("_"))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from config.errors import UserError
@@ -53,6 +54,7 @@ RULES: dict[str, Rule] = {
     **_each("", "bf16.enabled fp16.enabled fp16.auto_cast", or_auto(SWITCH)),
     **_each("fp16.", "loss_scale loss_scale_window initial_scale_power", NUMBER),
     **_each("fp16.", "hysteresis min_loss_scale", NUMBER),
+    "fp16.consecutive_hysteresis": SWITCH,
     "optimizer.type": one_of("adamw", "adam"),
     **_each("optimizer.params.", "lr eps weight_decay", or_auto(NUMBER)),
     "optimizer.params.betas": or_auto(PAIR),
@@ -100,8 +102,54 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def check_keys(name: str, tree: Any) -> None:
+    if faults := find_faults(tree):
+        raise UserError(f"--deepspeed_config {name}:\n  " + "\n  ".join(dict.fromkeys(faults)))
+
+
+def respelled(tree: Any) -> Any:
+    """The file as DeepSpeed's own classes read it: with their names for its keys, their types
+    for its values, and without keys that only state a default. A block they refuse stays."""
+    from config.deepspeed_import import deepspeed
+
     if not isinstance(tree, dict):
-        raise UserError(f"--deepspeed_config {name} must hold a JSON object")
+        return tree
+    runtime, found = deepspeed.runtime, dict(tree)
+    if "bf16" not in found and "bfloat16" in found:
+        found["bf16"] = found.pop("bfloat16")
+    readers = {
+        "zero_optimization": runtime.zero.config.get_zero_config,
+        "fp16": runtime.precision_config.get_float16_config,
+        "bf16": runtime.precision_config.get_bfloat16_config,
+    }
+    for block in readers.keys() & found.keys():
+        with suppress(ValueError, TypeError, AssertionError):
+            read = readers[block](tree)
+            names = {name: spec.alias or name for name, spec in type(read).model_fields.items()}
+            autos = flatten({block: found[block]}).items()
+            found[block] = _stated(read, f"{block}.") | {
+                names.get(own := key.removeprefix(f"{block}."), own): value
+                for key, value in autos
+                if value == "auto"
+            }
+    return found
+
+
+def _stated(read: Any, prefix: str) -> dict[str, Any]:
+    stated = {}
+    for name, spec in type(read).model_fields.items():
+        key, value = spec.alias or name, getattr(read, name, None)
+        if name not in read.model_fields_set or value is None:
+            continue
+        if hasattr(value, "model_fields_set"):
+            stated[key] = _stated(value, f"{prefix}{key}.")
+        elif prefix + key in RULES or value != spec.default:
+            stated[key] = value
+    return stated
+
+
+def find_faults(tree: Any) -> list[str]:
+    if not isinstance(tree, dict):
+        return ["it must hold a JSON object"]
     leaves = flatten(tree)
     faults = []
     for key, value in leaves.items():
@@ -117,8 +165,7 @@ def check_keys(name: str, tree: Any) -> None:
     for part, least in (("offload_optimizer", 1), ("offload_param", 3)):
         if not faults and leaves.get(f"zero_optimization.{part}.device") == "cpu" and stage < least:
             faults.append(f"zero_optimization.{part} needs stage {least} or more, not {stage}")
-    if faults:
-        raise UserError(f"--deepspeed_config {name}:\n  " + "\n  ".join(dict.fromkeys(faults)))
+    return faults
 
 
 def _scheduler_faults(block: dict[str, Any]) -> list[str]:

@@ -2,8 +2,11 @@
 
 import argparse
 import difflib
+import json
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -13,12 +16,14 @@ from jsonargparse import ArgumentParser
 from config.arguments import RunArguments, options
 from config.checks import check_limits
 from config.errors import UserError, first_line
+from config.files import RUN_FILE, is_run_folder
+from config.keys import without_repeats
 
 RECIPES = Path(__file__).parent / "recipes"
 LISTS, NUMBERS = list[str] | None, list[int] | None
 TEXTS = (str, str | None)
 POSITIONAL = "runs"
-AS_TYPED = ("train.sample_prompt", POSITIONAL)  # Brackets in these make no list.
+NULL = "tag:yaml.org,2002:null"
 
 
 class Parser(ArgumentParser):
@@ -43,8 +48,11 @@ def parse_arguments(
     flags = _read_flags(argv, prog, about, known, (*own, *shown))
     file = flags.pop("config", None)
     values = _read_file(file, known) if file else {}
-    if verb and file and (Path(file).expanduser().parent / "run.json").is_file():
-        values["model.source"] = str(Path(file).absolute().parent)  # Not what the run started from.
+    if file and is_run_folder(folder := Path(file).expanduser().resolve().parent):
+        if verb:
+            values["model.source"] = str(folder)  # Not what the run started from.
+        if values.get("output_dir") in (None, _recorded_place(folder)):  # Unless it was edited.
+            values["output_dir"] = str(folder)  # The run may have been moved or copied.
     if "train.epochs" in flags:
         values.pop("train.max_steps", None)  # It would override the flag.
     for key, value in (values | flags).items():
@@ -121,35 +129,60 @@ def _read_file(name: str, known: dict[str, Any]) -> dict[str, Any]:
     try:
         text = path.read_text(encoding="utf-8-sig")
         # JSON is YAML, but for the tabs that it may be indented with.
-        tree = yaml.safe_load(text.expandtabs() if path.suffix.lower() == ".json" else text)
+        loader = yaml.SafeLoader(text.expandtabs() if path.suffix.lower() == ".json" else text)
+        if not isinstance(tree := loader.get_single_node(), yaml.MappingNode):
+            raise UserError("it must hold options and values, such as 'seed: 1'")
+        nodes = without_repeats(_options_in(tree, loader, known))
+        for key in nodes.keys() - known.keys():
+            raise UserError(_unknown(key, known))
+        return {key: _value(key, node, loader, known[key][1].type) for key, node in nodes.items()}
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"--config {name} cannot be read: {error}") from error
-    if not isinstance(tree, dict):
-        raise UserError(f"--config {name} must hold options and values, such as 'seed: 1'")
+    except UserError as error:
+        raise UserError(f"--config {name}: {error}") from error
 
-    values = {}
-    for key, value in tree.items():
-        if key in known or not isinstance(value, dict | None):
-            values[str(key)] = value
-        else:
-            values |= {f"{key}.{inner}": v for inner, v in (value or {}).items()}
-    for key in values.keys() - known.keys():
-        raise UserError(f"{name}: {_unknown(key, known)}")
-    return values
+
+def _options_in(
+    section: yaml.MappingNode, loader: yaml.SafeLoader, known: dict[str, Any], prefix: str = ""
+) -> Iterator[tuple[str, yaml.Node]]:
+    without_repeats((f"{prefix}{key.value}", node) for key, node in section.value)
+    loader.flatten_mapping(section)  # What `<<` merges in may be overridden.
+    for key, node in {f"{prefix}{key.value}": node for key, node in section.value}.items():
+        if key in known or prefix or not (isinstance(node, yaml.MappingNode) or node.tag == NULL):
+            yield key, node
+        elif isinstance(node, yaml.MappingNode):
+            yield from _options_in(node, loader, known, f"{key}.")
+
+
+def _value(key: str, node: yaml.Node, loader: yaml.SafeLoader, hint: Any) -> Any:
+    """Text keeps its spelling, where YAML would make 007 a number and no a switch."""
+    if hint not in (*TEXTS, LISTS) or node.tag == NULL:
+        return loader.construct_object(node, deep=True)
+    items = node.value if hint == LISTS and isinstance(node, yaml.SequenceNode) else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise UserError(f"{key} must be text; put text with brackets or a colon in quotes")
+    # JSON writes a character beyond 16 bits as two escapes.
+    texts = [item.value.encode("utf-16", "surrogatepass").decode("utf-16") for item in items]
+    return texts if hint == LISTS else texts[0]
+
+
+def _recorded_place(run: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads((run / RUN_FILE).read_bytes())["settings"]["output_dir"]
+    return None
 
 
 def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:
     if hint in TEXTS and value is not None:
         # Text is never parsed: a prompt such as "a: b" or a folder named 007 stays as typed.
-        if not isinstance(value, list | dict):
-            unset = from_flag and value == "null" and hint is not str and key != "prompt"
-            return None if unset else str(value)
-    elif hint == LISTS and value is not None:
-        names = [str(name) for name in value] if isinstance(value, list) else [str(value)]
-        if len(names) == 1 and key not in AS_TYPED and re.fullmatch(r"\[[^][]*\]", names[0]):
-            names = [name.strip(" \"'") for name in names[0][1:-1].split(",")]
-        return None if names in ([], ["null"]) else names
-    elif hint == NUMBERS and value not in (None, ["null"]):
+        return (
+            None if from_flag and value == "null" and hint is not str and key != "prompt" else value
+        )
+    if hint == LISTS and value is not None:
+        if len(value) == 1 and _is_bracketed_list(key, value[0]):
+            value = [name.strip(" \"'") for name in value[0][1:-1].split(",") if name.strip()]
+        return None if not value or (from_flag and value == ["null"]) else value
+    if hint == NUMBERS and value not in (None, ["null"]):
         listed = " ".join(map(str, value)) if isinstance(value, list) else str(value)
         value = re.findall(r"[^\s,\[\]]+", listed)
     elif hint == NUMBERS:
@@ -162,6 +195,14 @@ def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:
         return parser.parse_object({"value": value}).value
     except UserError as error:
         raise UserError(f"--{key} is {value!r}, but must be {_expected(hint)}") from error
+
+
+def _is_bracketed_list(key: str, text: str) -> bool:
+    """[PAD] is a token, and a prompt or a folder may have brackets too."""
+    if key in ("data.train", "data.eval", "lora.targets"):
+        return bool(re.fullmatch(r"\[[^][]*\]", text)) and not os.path.exists(text)
+    quoted = r"""\[\s*(["'])[^"',]+\1(\s*,\s*\1[^"',]+\1)*\s*\]"""
+    return key.startswith("data.") and bool(re.fullmatch(quoted, text))
 
 
 def _expected(hint: Any) -> str:

@@ -45,6 +45,10 @@ def as_process(main: Callable[[], None]) -> None:
     A gloo thread outlives its process group. If it frees its last tensor during the teardown,
     the process aborts, and a finished run looks as if it had crashed.
     """
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # Closed. The next file to be opened would take its number.
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Any locale must take a model's text.
     code = 0
@@ -54,6 +58,6 @@ def as_process(main: Callable[[], None]) -> None:
         code = int(end.code or 0)
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             stream.flush()
     os._exit(code)

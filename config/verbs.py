@@ -10,7 +10,7 @@ from config.arguments import option
 class InspectArguments:
     """The output"""
 
-    also_reads = ("task", "model.source", "data.")
+    also_reads = ("task", "model.source", "data.", "train.eval_examples")
     json: bool = option(False, "Print a line of JSON for every example.")
     show: int = option(3, "How many examples to show, without --json.", least=0)
 
@@ -29,6 +29,9 @@ class SamplingArguments:
     system: str | None = option(None, "A system message, for a model with a chat template.")
     max_new_tokens: int | None = option(
         None, "Most tokens in a reply. Default: 256, or what the model's context leaves.", least=1
+    )
+    thinking: bool = option(
+        True, "false prompts a reasoning model with an empty think block, as plain replies train."
     )
     temperature: float = option(0.8, "0 is greedy; higher is more varied.", least=0)
     top_p: float = option(

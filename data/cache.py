@@ -1,11 +1,11 @@
 """Tokenized data on disk: written once, however many ranks ask, and then memory-mapped."""
 
+import ast
 import json
 import os
-import shutil
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import datasets
@@ -13,17 +13,16 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 import xxhash
-from filelock import FileLock
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerFast
 
-from config.errors import UserError
 from config.logs import log
 from data.corpus import Corpus
 from data.encoding import Encoder
+from data.entries import cached
 from data.examples import Examples
 from data.lengths import Example, fit_to_length
-from data.sources import cache_folder
+from data.tally import Tally
 from data.workers import encode_all
 
 WRITE_TOKENS = 2**19
@@ -47,54 +46,51 @@ SCHEMA = pa.schema(
 def tokenize(
     corpus: Corpus, tokenizer: PreTrainedTokenizerFast, seq_len: int, special_tokens_in_text: bool
 ) -> Examples:
-    try:
-        entry = cache_folder() / _key(corpus, tokenizer, seq_len, special_tokens_in_text)
-        with FileLock(entry.with_suffix(".lock")):
-            if not entry.exists():
-                _write(entry, corpus, Encoder(tokenizer, special_tokens_in_text), seq_len)
-    except OSError as error:
-        raise UserError(
-            f"the data could not be tokenized into {datasets.config.HF_DATASETS_CACHE}: {error}. "
-            "HF_DATASETS_CACHE moves that folder"
-        ) from error
+    def write(folder: Path) -> None:
+        _write(folder, corpus, Encoder(tokenizer, special_tokens_in_text), seq_len)
+
+    entry = cached(_key(corpus, tokenizer, seq_len, special_tokens_in_text), write)
     dataset = datasets.Dataset.from_file(str(entry / "examples.arrow"))
-    counts = Counter(json.loads((entry / "counts.json").read_text()))
-    return Examples(dataset, np.arange(len(dataset)), corpus.files, counts)
+    tally = Tally.from_json(json.loads((entry / "counts.json").read_bytes()))
+    return Examples(dataset, np.arange(len(dataset)), corpus, tally)
 
 
 def _key(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, *settings: object) -> str:
     """A hash of all that affects the result, this package's code included."""
-    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     rules = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizers.__version__
-    named = tokenizer.bos_token, tokenizer.eos_token
-    return xxhash.xxh3_128_hexdigest(
-        repr((corpus.content_hash(), code, rules, named, settings)).encode()
-    )
+    named = sorted(tokenizer.special_tokens_map.items())
+    facts = corpus.content_hash, code_hash(Path(__file__).parent), rules, named, settings
+    return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
-def _write(entry: Path, corpus: Corpus, encoder: Encoder, seq_len: int) -> None:
-    draft = entry.with_suffix(".partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    counts: Counter[str] = Counter()
+@cache
+def code_hash(package: Path) -> str:
+    """Of what the code does: not of its comments, its layout or the names of its files."""
+
+    def meaning(file: Path) -> str:
+        tree = ast.parse(file.read_bytes())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                node.body = node.body[ast.get_docstring(node) is not None :]
+        return ast.dump(tree)
+
+    return xxhash.xxh3_128_hexdigest(repr(sorted(map(meaning, package.rglob("*.py")))).encode())
+
+
+def _write(folder: Path, corpus: Corpus, encoder: Encoder, seq_len: int) -> None:
+    tally = Tally()
     others = f" and {len(corpus.files) - 1:,} more files" if len(corpus.files) > 1 else ""
     log.info("Tokenizing %s%s", corpus.files[0].name, others)
-    try:
-        with (
-            closing(encode_all(corpus.items(), encoder, _is_few(corpus))) as encoded,
-            open(draft / "examples.arrow", "wb") as file,
-            tqdm(unit=" tokens", unit_scale=True, leave=False, **_progress_style()) as progress,
-        ):
-            with pa.ipc.new_stream(file, SCHEMA) as writer:
-                for group in _groups(fit_to_length(encoded, seq_len, corpus.max_records, counts)):
-                    writer.write_batch(_as_batch(group))
-                    progress.update(sum(example.length for example in group))
-            file.flush()
-            os.fsync(file.fileno())
-        (draft / "counts.json").write_text(json.dumps(counts))
-        draft.rename(entry)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with (
+        closing(encode_all(corpus.items(), encoder, _is_few(corpus))) as encoded,
+        open(folder / "examples.arrow", "wb") as file,
+        pa.ipc.new_stream(file, SCHEMA) as writer,
+        tqdm(unit=" tokens", unit_scale=True, leave=False, **_progress_style()) as progress,
+    ):
+        for group in _groups(fit_to_length(encoded, seq_len, corpus.max_records, tally)):
+            writer.write_batch(_as_batch(group))
+            progress.update(sum(example.length for example in group))
+    (folder / "counts.json").write_text(json.dumps(tally.as_json()))
 
 
 def _is_few(corpus: Corpus) -> bool:

@@ -1,6 +1,7 @@
 """Giving a tokenizer its chat template, and the tokens that the template needs."""
 
 import re
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from data.messages import Message
 
 BUILTIN = Path(__file__).with_name("builtin.jinja")
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-MARKER = r"<\|[^|\s'\"]+\|>|<(?:start|end)_of_turn>"
+MARKER = r"<\|[^|\s'\"]+\|>|<｜[^｜\s]+｜>|<(?:start|end)_of_turn>"
 
 
 def prepare_tokenizer(tokenizer: PreTrainedTokenizerFast, args: DataArguments, chats: bool) -> None:
@@ -72,9 +73,32 @@ def end_of_turn(tokenizer: PreTrainedTokenizerFast) -> str | None:
     return max(filter(after.startswith, special), key=len, default=None)
 
 
-def _probe(tokenizer: PreTrainedTokenizerFast) -> str:
-    turns = [{"role": "user", "content": "Q-PROBE"}, {"role": "assistant", "content": "A-PROBE"}]
-    return render(tokenizer, turns)
+def shows_reasoning(tokenizer: PreTrainedTokenizerFast) -> bool:
+    """Whether the template writes a reply's reasoning_content."""
+    return "R-PROBE" in _probe(tokenizer, reasoning_content="R-PROBE")
+
+
+def template_tokens(tokenizer: PreTrainedTokenizerFast) -> set[str]:
+    """The special tokens that the template writes around a turn."""
+    text, added = _probe(tokenizer), tokenizer.added_tokens_decoder.values()
+    return {token.content for token in added if token.special and token.content in text}
+
+
+def learnt_tokens(tokenizer: PreTrainedTokenizerFast, stop_ids: list[int]) -> set[str]:
+    """The special tokens that a model with these stop tokens was trained with.
+
+    Base models come with chat tokens, and some with a template, but do not stop at its turns.
+    """
+    learnt = {tokenizer.bos_token, tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(stop_ids)}
+    with suppress(UserError):
+        if tokenizer.chat_template and end_of_turn(tokenizer) in learnt - {None}:
+            return learnt | template_tokens(tokenizer)
+    return learnt
+
+
+def _probe(tokenizer: PreTrainedTokenizerFast, **more: str) -> str:
+    reply = {"role": "assistant", "content": "A-PROBE", **more}
+    return render(tokenizer, [{"role": "user", "content": "Q-PROBE"}, reply])
 
 
 def _read_template(name: str) -> str:

@@ -16,6 +16,11 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 Ids = NDArray[np.int32]
+# Data that was made for one family of models is trained on others.
+USUAL_STOPS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<end_of_turn>", "<｜end▁of▁sentence｜>", "</s>"),
+)
 
 
 class Codec:
@@ -26,6 +31,7 @@ class Codec:
         opening = self.backend.encode("a").ids[:1]
         self.bos: list[int] = opening if opening == [tokenizer.bos_token_id] else []
         self.eos: int = tokenizer.eos_token_id
+        self._stops = (tokenizer.eos_token, *USUAL_STOPS)
 
         added = self.backend.get_added_tokens_decoder()
         special = {index: token for index, token in added.items() if token.special}
@@ -53,6 +59,17 @@ class Codec:
 
     def spells_special(self, text: str) -> bool:
         return bool(self._spellings.search(text))
+
+    def without_stop(self, reply: str, end_of_turn: str | None = None) -> str:
+        """A reply less the stop tokens that close it, unless nothing else would be left."""
+        stops = [
+            s for s in (end_of_turn, *self._stops) if s and (s != "</s>" or "<s>" not in reply)
+        ]
+        while stop := next(filter(reply.rstrip().endswith, stops), None):
+            if not (rest := reply.rstrip().removesuffix(stop)).strip():
+                break
+            reply = rest
+        return reply
 
     def guard(self, value: Any) -> Any:
         """Users' text, or a structure of it, with its special spellings hidden from `activate`."""

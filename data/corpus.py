@@ -4,18 +4,24 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
 import xxhash
 
 from config.errors import UserError
+from data.controls import refuse_ignored_controls
+from data.fields import Mark, Row, is_blank
 from data.messages import Conversation
 from data.pairs import Pair, is_pair
-from data.readers import is_running_text, read_blocks, read_records
-from data.schemas import Fields, read_record
+from data.readers import Record, is_running_text, read_blocks, read_records
+from data.rows import Columns
+from data.schemas import read_record
+from data.sources import Source
 
 PIECE_CHARS = 2**13
+MAX_CHAT_CHARS = 2**23  # A chat is tokenized whole, which takes 200 times its size.
 # No tokenizer in use joins a word to the white space after it. Before a space is safest.
 SAFE_CUTS = [re.compile(rf".*[^\W_](?={after})", re.DOTALL) for after in (r" \S", r"\s")]
 
@@ -36,14 +42,20 @@ class Item:
     where: str
     digest: int | None  # Of the record's content. A text file has no records, so none.
     characters: int
+    marks: set[Mark]
 
 
 @dataclass(frozen=True)
 class Corpus:
-    files: list[Path]
-    fields: Fields
+    sources: list[Source]
+    columns: Columns
     max_records: int | None = None
     pairs: bool = False
+    for_training: bool = True
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return [file for source in self.sources for file in source.files]
 
     def items(self) -> Iterator[Item]:
         for index, file in enumerate(self.files):
@@ -63,10 +75,13 @@ class Corpus:
 
     def starts_with_pair(self) -> bool:
         first = [] if is_running_text(self.files[0]) else islice(read_records(self.files[0]), 1)
-        return self.fields == Fields() and any(map(is_pair, first))
+        rows = (Row(record.columns, self.columns.ignored) for record in first)
+        return not self.columns.shape and any(map(is_pair, rows))
 
+    @cached_property
     def content_hash(self) -> str:
-        digest = xxhash.xxh3_128(repr((self.fields, self.max_records, self.pairs)).encode())
+        settings = self.columns, self.max_records, self.pairs, self.for_training
+        digest = xxhash.xxh3_128(repr(settings).encode())
         for source in self.files:
             digest.update("".join(source.suffixes[-2:]).encode())
             for path in sorted(source.glob("data-*.arrow")) if source.is_dir() else [source]:
@@ -82,23 +97,36 @@ def _read(file: Path, index: int, corpus: Corpus) -> Iterator[Item]:
         raise UserError(f"{file} is running text, but the --task needs preference pairs")
     if is_running_text(file):
         for piece in _pieces(read_blocks(file)):
-            yield Item(piece, index, str(file), None, len(piece.text))
+            yield Item(piece, index, str(file), None, len(piece.text), set())
         return
     for record in read_records(file):
-        if (content := read_record(record, corpus.fields, corpus.pairs)) is None:
-            continue
-        spelled = content if isinstance(content, str) else _spell(content)
         try:
-            digest = xxhash.xxh3_64_intdigest(spelled.encode())
+            yield from _items_of(record, index, corpus)
+        except UserError as error:
+            raise UserError(f"{record.where}: {error}") from error
         except UnicodeEncodeError as error:
-            half = ascii(spelled[error.start])
+            half = ascii(error.object[error.start])
             raise UserError(f"{record.where} has {half}, which is half a character") from error
-        if not isinstance(content, str):
-            yield Item(content, index, record.where, digest, len(spelled))
-        else:
-            yield from (
-                Item(p, index, record.where, digest, len(p.text)) for p in _pieces([content])
-            )
+
+
+def _items_of(record: Record, file: int, corpus: Corpus) -> Iterator[Item]:
+    if all(is_blank(value) for _, value in record.columns):
+        return
+    row, header = Row(record.columns, corpus.columns.ignored), tuple(n for n, _ in record.columns)
+    content = read_record(row, header, corpus.columns, corpus.pairs)
+    refuse_ignored_controls(row, not isinstance(content, str), corpus.for_training)
+    spelled = content if isinstance(content, str) else _spell(content)
+    digest, marks = xxhash.xxh3_64_intdigest(spelled.encode()), row.all_marks()
+    if isinstance(content, str):
+        yield from (
+            Item(p, file, record.where, digest, len(p.text), marks) for p in _pieces([content])
+        )
+    elif len(spelled) > MAX_CHAT_CHARS:
+        raise UserError(
+            f"the record has {len(spelled):,} characters; a chat may have {MAX_CHAT_CHARS:,}"
+        )
+    else:
+        yield Item(content, file, record.where, digest, len(spelled), marks)
 
 
 def _spell(content: Conversation | Pair | list[str]) -> str:

@@ -10,13 +10,14 @@ from config.errors import UserError
 from data.chats import ChatWriter
 from data.codec import Codec, Ids
 from data.corpus import Item, Piece
+from data.fields import NOTED, Mark, Note
 from data.messages import Conversation, Message
 from data.pairs import Pair
 
 
 class Encoded(NamedTuple):
     sequences: list[list[Ids]]  # Of a conversation: as `chats.Segments`. Of a piece: one of one.
-    spells_special: bool = False
+    marks: set[Mark]
 
 
 class Encoder:
@@ -31,39 +32,45 @@ class Encoder:
         return ChatWriter(self.tokenizer, self.codec)
 
     def encode(self, item: Item) -> Encoded:
+        marks: set[Mark] = set()
         if isinstance(item.content, Piece):
-            return self._encode_piece(item.content)
+            return Encoded([[self._encode_piece(item.content, marks)]], marks)
         try:
             if isinstance(item.content, Pair):
-                return Encoded([self._encode_side(side) for side in item.content])
-            written = self.chats.write(item.content)
+                return Encoded([self._encode_side(side, marks) for side in item.content], marks)
+            written = self.chats.write(item.content, marks)
         except UserError as error:
             raise UserError(f"{item.where}: {error}") from error
-        return Encoded([self.codec.encode(texts, ["", *texts[:-1]]) for texts in written])
+        return Encoded([self.codec.encode(texts, ["", *texts[:-1]]) for texts in written], marks)
 
     def text_prompt(self, text: str) -> list[int]:
-        ids = self._encode_piece(Piece(text, "", last=False)).sequences[0][0]
-        return ids.tolist() or [self.codec.eos]
+        return self._encode_piece(Piece(text, "", last=False), set()).tolist() or [self.codec.eos]
 
-    def chat_prompt(self, messages: list[Message]) -> list[int]:
-        return self.codec.encode([self.chats.prompt(messages)], [""])[0].tolist()
+    def chat_prompt(self, messages: list[Message], thinking: bool = True) -> list[int]:
+        return self.codec.encode([self.chats.prompt(messages, thinking)], [""])[0].tolist()
 
-    def _encode_side(self, side: Conversation | list[str]) -> list[Ids]:
+    def _encode_side(self, side: Conversation | list[str], marks: set[Mark]) -> list[Ids]:
         if isinstance(side, list):
             prompt, reply = side
-            (ending,), _ = self._encode_piece(Piece(reply, prompt[-1:] or " ", last=True))
-            return [np.array(self.text_prompt(prompt), np.int32), *ending, ending[0][:0]]
-        texts, *others = self.chats.write(side)
-        if others:
-            raise UserError("the chat template cannot write this side of a pair as one sequence")
+            if (
+                not self.special_tokens_in_text
+                and (reply := self.codec.without_stop(reply)) != side[1]
+            ):
+                marks.add((NOTED, Note.CLOSING_STOP))
+            if not self.special_tokens_in_text and self.codec.spells_special(prompt):
+                marks.add((NOTED, Note.SPELLED_IN_TEXT))
+            ending = self._encode_piece(Piece(reply, prompt[-1:] or " ", last=True), marks)
+            return [np.array(self.text_prompt(prompt), np.int32), ending, ending[:0]]
+        (texts,) = self.chats.write(side, marks, as_one=True)
         # As in TRL, the white space after the last end-of-turn token counts as part of the reply.
         texts[-2:] = [texts[-2] + texts[-1], ""]
         return self.codec.encode(texts, ["", *texts[:-1]])
 
-    def _encode_piece(self, piece: Piece) -> Encoded:
+    def _encode_piece(self, piece: Piece, marks: set[Mark]) -> Ids:
         codec, active = self.codec, self.special_tokens_in_text
+        if not active and codec.spells_special(piece.text):
+            marks.add((NOTED, Note.SPELLED_IN_TEXT))
         (ids,) = codec.encode([codec.activate(piece.text) if active else piece.text], [piece.after])
         bos = [] if piece.after or ids[:1].tolist() == codec.bos else codec.bos
         eos = [codec.eos] if piece.last and ids[-1:].tolist() != [codec.eos] else []
-        ids = np.concatenate([bos, ids, eos], dtype=np.int32, casting="unsafe")
-        return Encoded([[ids]], not active and codec.spells_special(piece.text))
+        return np.concatenate([bos, ids, eos], dtype=np.int32, casting="unsafe")

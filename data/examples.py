@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -12,7 +11,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from data.corpus import Corpus
 from data.lengths import Example
+from data.tally import Tally
 
 Indices = NDArray[np.int64]
 
@@ -21,8 +22,8 @@ Indices = NDArray[np.int64]
 class Examples:
     dataset: datasets.Dataset
     rows: Indices
-    files: list[Path]
-    counts: Counter[str]  # Of the whole source: records, cut, dropped, ...
+    corpus: Corpus
+    tally: Tally  # Of the whole corpus.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -34,6 +35,15 @@ class Examples:
 
     def column(self, name: str) -> NDArray[Any]:
         return self.dataset.data.column(name).to_numpy()[self.rows]
+
+    @property
+    def counts(self) -> Counter[str]:
+        return self.tally.totals
+
+    @property
+    def source_numbers(self) -> Indices:
+        sizes = [len(source.files) for source in self.corpus.sources]
+        return np.repeat(np.arange(len(sizes)), sizes)[self.column("file")]
 
     @cached_property
     def lengths(self) -> Indices:
@@ -61,10 +71,8 @@ class Examples:
         return xxhash.xxh3_128_hexdigest(self.checksums.tobytes())
 
     def places(self, indices: Iterable[int]) -> list[str]:
-        examples = ((index, self[index]) for index in indices)
-        return [
-            f"{self.files[e.file]}, {e.place or f'window {self.rows[i] + 1}'}" for i, e in examples
-        ]
+        examples, files = ((index, self[index]) for index in indices), self.corpus.files
+        return [f"{files[e.file]}, {e.place or f'window {self.rows[i] + 1}'}" for i, e in examples]
 
     def record_digests(self) -> NDArray[np.uint64]:
         return self.column("digest")[self.column("opens_record")]

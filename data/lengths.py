@@ -11,7 +11,9 @@ import xxhash
 from data.codec import Ids
 from data.corpus import Item, Piece
 from data.encoding import Encoded
+from data.fields import Mark
 from data.pairs import Pair
+from data.tally import Tally
 
 
 class Example(NamedTuple):
@@ -27,13 +29,13 @@ class Example(NamedTuple):
 
 
 def fit_to_length(
-    encoded: Iterable[tuple[Item, Encoded]], seq_len: int, limit: int | None, counts: Counter[str]
+    encoded: Iterable[tuple[Item, Encoded]], seq_len: int, limit: int | None, tally: Tally
 ) -> Iterator[Example]:
     """Cut text into windows and chats to `seq_len`, for at most `limit` records."""
-    carried, opens = np.zeros(0, np.int32), True
-    for item, (sequences, spells_special) in encoded:
-        counts["spelled_special"] += spells_special
+    carried, opens, counts, marked = np.zeros(0, np.int32), True, tally.totals, set[Mark]()
+    for item, (sequences, marks) in encoded:
         place = "" if item.digest is None else item.where.rpartition(", ")[2]
+        tally.add((item.marks | marks) - marked, item.file, place)
         rejected_at = 0
         if isinstance(item.content, Pair):
             rejected_at = sum(map(len, sequences[0]))
@@ -58,7 +60,7 @@ def fit_to_length(
             counts["records"] += running
             if counts["records"] == limit:
                 return
-        opens = opens or ends
+        opens, marked = opens or ends, set() if ends else marked | item.marks | marks
         counts["records"] += ends and item.digest is not None
         if counts["records"] == limit:
             return

@@ -2,24 +2,39 @@
 
 import os
 import re
+from copy import deepcopy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from config.errors import UserError
-from data.messages import Conversation, Message, as_text, is_blank, read_turns, structured
-from data.readers import Record
+from data.fields import Row, as_text, plain_name
+from data.messages import Conversation, Message, read_turns, structured
 from data.rows import (
     CONTEXTS,
     MESSAGES,
     PROMPTS,
+    RESPONSES,
     SYSTEMS,
+    Columns,
     conversation_of,
-    history_turns,
-    plain_name,
     prompt_turns,
+    refuse_formatted,
+    reply_turns,
+    unpack_messages,
 )
 
-SIDES = {"chosen": "rejected", "preferred_output": "non_preferred_output"}
+KINDS = ("response", "completion", "answer", "output", "messages")
+SIDES = (
+    ("chosen", "rejected"),
+    ("preferred_output", "non_preferred_output"),
+    ("preferred", "dispreferred"),
+    ("accepted", "rejected"),
+    *((f"chosen_{kind}", f"rejected_{kind}") for kind in KINDS),
+    *((f"{kind}_chosen", f"{kind}_rejected") for kind in KINDS),
+    # ms-swift's: an ordinary chat, and what it is preferred to.
+    *((own, f"rejected_{kind}") for kind in KINDS for own in (*MESSAGES, *RESPONSES)),
+)
+REJECTED = {rejected for _, rejected in SIDES}
 
 
 class Pair(NamedTuple):
@@ -29,42 +44,72 @@ class Pair(NamedTuple):
     rejected: Conversation | list[str]
 
 
-def is_pair(record: Record) -> bool:
-    return any(plain_name(name) in SIDES for name, _ in record.columns)
+def is_pair(row: Row) -> bool:
+    if REJECTED.isdisjoint(row.values):
+        return False
+    return any(row.find(chosen) and row.find(rejected) for chosen, rejected in SIDES)
 
 
-def read_pair(row: dict[str, Any], named_prompt: str | None) -> Pair:
-    sides = next(((a, b) for a, b in SIDES.items() if a in row and b in row), None)
-    if not sides:
-        raise UserError(f"a preference pair needs chosen and rejected; the columns are {list(row)}")
-    for side in filter(lambda side: is_blank(row[side]), sides):
-        raise UserError(f"{side} is empty; fill it in, or remove the record")
-    if isinstance(row.get("input"), dict):  # OpenAI's form.
-        row = row | {"input": None} | row["input"]
-    usual = (name for name in (*PROMPTS, *MESSAGES, "input") if not is_blank(row.get(name)))
-    column = plain_name(named_prompt) if named_prompt else next(usual, None)
+def read_pair(row: Row, named: Columns) -> Pair:
+    there = [sides for sides in SIDES if all(side in row for side in sides)]
+    if not there:
+        raise UserError(
+            f"a preference pair needs chosen and rejected; the columns are {list(row.values)}"
+        )
+    sides = max(there, key=lambda sides: all(map(row.find, sides)))
+    if isinstance(row.values.get("input"), dict):  # OpenAI's form.
+        row.values |= {plain_name(name): v for name, v in row.values.pop("input").items()}
+    usual = (name for name in (*PROMPTS, *MESSAGES, "input") if name not in sides)
+    column = named.prompt or named.messages or row.find(*usual)
     if column and column not in row:
-        raise UserError(f"there is no column {named_prompt!r}; the columns are {list(row)}")
-    if column in MESSAGES:
-        row = row | {column: structured(row[column], column)}
-    if column or any(isinstance(row[side], list | dict) for side in sides):
-        return _chat_pair(*(conversation_of(row, _turns(row, column, side)) for side in sides))
-    return _text_pair(row, sides)
+        raise UserError(f"there is no column {column!r}; the columns are {list(row.values)}")
+    for name in filter(row.find, filter(None, (column, *sides))):
+        if name in (*MESSAGES, named.messages):
+            row.values[name] = structured(row.values[name], name)
+        unpack_messages(row, name)
+    replies = [reply_turns(row, side, named) for side in sides]
+    if not column and not any(isinstance(row.values[side], list | dict) for side in sides):
+        return _text_pair(row, sides)
+    turns = _with_prompt(row, column, sides, replies)
+    return _chat_pair(*(conversation_of(row, deepcopy(side), named) for side in turns))
 
 
-def _turns(row: dict[str, Any], column: str | None, side: str) -> list[Message]:
-    value = row[side]
-    if not isinstance(value, list | dict):
-        value = {"role": "assistant", "content": as_text(value, side)}
-    own = read_turns(value if isinstance(value, list) else [value], side)
-    if column and own[0]["role"] == "assistant":
-        return [*history_turns(row.get("history")), *prompt_turns(row, column, side), *own]
-    # The side holds its prompt itself.
-    if column in PROMPTS and isinstance(row[column], list):
-        given = read_turns(row[column], column)
-        if own[: len(given)] != given:
-            raise UserError(f"{side} starts with a prompt of its own, which is not {column}")
-    return own
+def _with_prompt(
+    row: Row, column: str | None, sides: tuple[str, str], replies: list[list[Message]]
+) -> list[list[Message]]:
+    """A side that does not hold its prompt gets the column's, or else the other side's."""
+    whole = [
+        turns[0]["role"] != "assistant" or (not column and any(t["role"] == "user" for t in turns))
+        for turns in replies
+    ]
+    if column in PROMPTS and isinstance(row.values[column], list):
+        given = read_turns(row, row.take(column), column)
+        for side, turns, has_prompt in zip(sides, replies, whole, strict=True):
+            if has_prompt and turns[: len(given)] != given:
+                raise UserError(f"{side} starts with a prompt of its own, which is not {column}")
+    if all(whole):
+        if column and row.values[column] in [turn["content"] for turn in replies[0]]:
+            row.take(column)
+        return replies
+    if column:
+        refuse_formatted(row, column, sides[0])
+        prompt = prompt_turns(row, column)
+    else:
+        prompt = replies[whole.index(True)] if any(whole) else []
+    if prompt and prompt[-1]["role"] == "assistant":
+        prompt = _without_reply(prompt, replies)
+    return [turns if own else prompt + turns for turns, own in zip(replies, whole, strict=True)]
+
+
+def _without_reply(prompt: list[Message], replies: list[list[Message]]) -> list[Message]:
+    def texts(turns: list[Message]) -> list[str]:
+        return [turn["content"].strip() for turn in turns]
+
+    for turns in replies:
+        reply = turns if turns[0]["role"] == "assistant" else turns[-1:]
+        if texts(prompt[-len(reply) :]) == texts(reply):
+            return prompt[: -len(reply)]
+    raise UserError("the prompt ends with a reply that is neither the chosen nor the rejected one")
 
 
 def _chat_pair(chosen: Conversation, rejected: Conversation) -> Pair:
@@ -79,11 +124,11 @@ def _chat_pair(chosen: Conversation, rejected: Conversation) -> Pair:
     )
 
 
-def _text_pair(row: dict[str, Any], sides: tuple[str, str]) -> Pair:
+def _text_pair(row: Row, sides: tuple[str, str]) -> Pair:
     """The prompt is the whole words that both start with."""
-    texts = [as_text(row[side], side) for side in sides]
+    texts = [as_text(row.take(side), side) for side in sides]
     words = re.match(r".*\S(?=\s)", os.path.commonprefix(texts), re.DOTALL)
-    others = [name for name, v in row.items() if name not in sides and isinstance(v, str) and v]
+    others = [name for _, name, value in row.untaken() if isinstance(value, str)]
     if {*others} & {*SYSTEMS, *CONTEXTS} or (others and not words):
         raise UserError(f"which of {others} is the prompt? Name it with --data.prompt_field")
     cut = words.end() if words else 0

@@ -15,6 +15,7 @@ import pyarrow
 import pyarrow.parquet
 
 from config.errors import UserError, first_line
+from config.keys import without_repeats
 
 TEXT, JSON, TABLES = (".txt", ".md"), (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 FORMATS = (*TEXT, *JSON, *TABLES, ".parquet")
@@ -27,7 +28,6 @@ BLOCK_CHARS = 2**20
 class Record(NamedTuple):
     where: str  # "FILE, line N"
     columns: list[tuple[str, Any]]
-    from_table: bool = False  # Then every value is text.
 
 
 class Spelled(float):
@@ -82,7 +82,13 @@ def _open(path: Path) -> Iterator[TextIOWrapper]:
         raise UserError(f"{path} cannot be read: {first_line(error)}") from error
 
 
-def _checked(text: str, path: Path, line: int) -> str:
+def _checked(text: str, path: Path, line: int, may_hold_nul: bool = False) -> str:
+    if not may_hold_nul and (at := text.find("\0")) >= 0:
+        line += text.count("\n", 0, at)
+        raise UserError(
+            f"{path}, line {line} is not UTF-8 text: it has NULs, as UTF-16 and damaged files do; "
+            "save the file as UTF-8"
+        )
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -94,7 +100,7 @@ def _checked(text: str, path: Path, line: int) -> str:
 def _json_records(path: Path) -> Iterator[Record]:
     """Objects one after another, or in one array: the content decides, not the file's name."""
     blocks = read_blocks(path)
-    decoder = json.JSONDecoder(parse_float=Spelled)
+    decoder = json.JSONDecoder(parse_float=Spelled, object_pairs_hook=without_repeats)
     gap = re.compile(r"[\s,\ufeff]*")
     text, start, line, in_array = "", 0, 1, False
 
@@ -123,6 +129,8 @@ def _json_records(path: Path) -> Iterator[Record]:
                     if read_more():
                         continue
                 raise UserError(f"{where} starts a record that is bad JSON: {error.msg}") from error
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from error
             except (RecursionError, ValueError) as error:
                 raise UserError(
                     f"{where} is nested more than {MAX_NESTING} deep, or has an endless number"
@@ -142,22 +150,28 @@ def _check_size(where: str, characters: int) -> None:
 def _table_records(path: Path) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     with _open(path) as file:
-        lines = (_checked(text, path, number) for number, text in enumerate(file, 1))
-        top = ((n, text) for n, text in enumerate(lines, 1) if text.strip(' \t\n,;|"'))
-        header_line, first = next(top, (0, ""))
+        lines = enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1)
+        header_line, first = next(((n, t) for n, t in lines if t.strip(' \t\n,;|"')), (0, ""))
+        _check_size(f"{path}, line {header_line}", len(_checked(first, path, header_line)))
         separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
         separator = max(separators, key=lambda s: len(next(csv.reader([first], delimiter=s))))
         # A header typed as "a, b" shows that a space belongs to the separator, not to the text.
         spaced = 0 < first.count(separator) == first.count(f"{separator} ")
-        rows = csv.reader(
-            chain([first], lines), delimiter=separator, skipinitialspace=spaced, strict=True
-        )
+        taken: list[str] = []  # The lines of the row that is being read.
+
+        def take() -> Iterator[str]:
+            for number, text in chain([(header_line, first)], lines):
+                _check_size(f"{path}, line {number}", len(text))
+                taken.append(_checked(text, path, number, may_hold_nul=True))
+                yield text
+
+        rows = csv.reader(take(), delimiter=separator, skipinitialspace=spaced, strict=True)
         line, found = header_line, False
         try:
             header = next(rows)
             while header and not header[-1].strip():
                 header.pop()
-            line = header_line + rows.line_num
+            line, taken[:] = header_line + rows.line_num, []
             for row in rows:
                 where = f"{path}, line {line}"
                 if any(cell.strip() for cell in row[len(header) :]):
@@ -166,15 +180,28 @@ def _table_records(path: Path) -> Iterator[Record]:
                         f"{len(header)}. If that line is a title, remove it; if not, put quotes "
                         f"around each cell that holds a {separator!r}"
                     )
+                if separator == "\t" and len(taken) > 1:
+                    _refuse_merged_rows(where, taken, len(header))
                 row += [""] * (len(header) - len(row))
-                yield Record(where, list(zip(header, row, strict=False)), from_table=True)
-                line, found = header_line + rows.line_num, True
+                yield Record(where, list(zip(header, row, strict=False)))
+                line, found, taken[:] = header_line + rows.line_num, True, []
         except csv.Error as error:
             raise UserError(
                 f"{path}, line {line} has broken quotes, or is huge: {error}"
             ) from error
         if first and not found:
             raise UserError(f"{path}, line {header_line} is read as the header, and no row follows")
+
+
+def _refuse_merged_rows(where: str, lines: list[str], cells: int) -> None:
+    """Many programs write tabs and no quotes, so a cell may well start with one."""
+    rows = [line.split("\t") for line in lines if line.strip()]
+    if cells > 1 and all(len(row) == cells and row[0].strip(' "') for row in rows):
+        raise UserError(
+            f'{where} has a cell that starts with ", which joins {len(rows)} lines that each look '
+            'like a row. If they are rows, put that cell in quotes and write its own as ""; '
+            "if not, save the table with commas"
+        )
 
 
 def _arrow_records(path: Path) -> Iterator[Record]:

@@ -3,20 +3,35 @@
 import glob
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import datasets
+import xxhash
 
-from config.errors import UserError, first_line
-from config.logs import log
+from config.errors import UserError
+from config.files import is_run_folder
+from config.hub import HUB_NAME
+from data.entries import cache_folder, cached
+from data.hub import fetch, files_by_split
 from data.readers import FORMATS, format_of, is_arrow_folder, is_running_text
 
 PYTHON_REFERENCE = "python-reference"
 TRAIN_SPLITS = ("train", "training")
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "testing")
-SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({'|'.join(TRAIN_SPLITS + EVAL_SPLITS)})(?![a-z])")
+SPLITS = {name: name for name in (*TRAIN_SPLITS, *EVAL_SPLITS)} | {
+    **{"training": "train", "testing": "test", "valid": "validation", "val": "validation"},
+    **{"evaluation": "eval", "holdout": "test", "heldout": "test"},
+}
+FILLER_WORD = re.compile(r"(data|sets?|split|of|v)+$")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: list[Path]  # And Arrow folders, in the order in which they are read.
+    left_out: dict[Path, str] = field(default_factory=dict)  # With the reason.
 
 
 @dataclass(frozen=True)
@@ -27,9 +42,14 @@ class Selection:
     split: str | None = None
     config: str | None = None
 
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return (
+            (self.split,) if self.split else TRAIN_SPLITS if self.role == "train" else EVAL_SPLITS
+        )
+
     def choose(self, source: str, splits: list[str]) -> str:
-        usual = TRAIN_SPLITS if self.role == "train" else EVAL_SPLITS
-        for name in [self.split] if self.split else usual:
+        for name in self.wanted:
             if name in splits:
                 return name
         if len(splits) == 1 and not self.split:
@@ -38,114 +58,143 @@ class Selection:
         raise UserError(f"{source} has the splits {', '.join(splits)}; choose one with {option}")
 
 
-def cache_folder() -> Path:
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "llamatrain")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def find_files(sources: list[str], selection: Selection) -> list[Path]:
-    """The files, and Arrow folders, in the order in which they are read."""
-    return [file for source in sources for file in _expand(os.path.expanduser(source), selection)]
-
-
-def _expand(source: str, selection: Selection) -> list[Path]:
-    path, option = Path(source), f"--data.{selection.role}"
+def find_source(name: str, selection: Selection) -> Source:
+    path, option = Path(name).expanduser(), f"--data.{selection.role}"
     if path.is_dir():
         return _folder(path, selection)
     if path.is_file():
         if selection.split:
-            raise UserError(f"{source} is one file, so it has no split {selection.split}")
+            raise UserError(f"{name} is one file, so it has no split {selection.split}")
         if not format_of(path):
-            raise UserError(f"{option} {source} must end in one of {', '.join(FORMATS)}")
-        return [path]
-    if source == PYTHON_REFERENCE:
-        return [_python_reference()]
-    if matches := sorted(glob.glob(source, recursive=True)):
-        if files := [p for p in map(Path, matches) if is_arrow_folder(p) or _is_data(p)]:
-            return files
-    elif re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and not format_of(path):
-        return _hub_files(source, selection)
-    raise UserError(f"{option} {source} names no data file")
+            raise UserError(f"{option} {name} must end in one of {', '.join(FORMATS)}")
+        return Source(name, [path])
+    if name == PYTHON_REFERENCE:
+        return Source(name, [_python_reference()])
+    if matches := sorted(map(Path, glob.glob(str(path), recursive=True)), key=str):
+        return _matches(name, matches, selection)
+    if HUB_NAME.fullmatch(name) and not format_of(path):
+        return _hub_data(name, selection)
+    raise UserError(f"{option} {name} names no data file")
 
 
-def _folder(folder: Path, selection: Selection) -> list[Path]:
+def split_of(path: Path) -> str:
+    """The split that a folder on the path is named after, or else the last such word in it."""
+    found = ""
+    for part in path.parts:
+        if part.lower() in SPLITS:
+            return part.lower()
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part.partition(".")[0] or part).lower()
+        words = [w for word in re.findall("[a-z]+", spaced) if (w := FILLER_WORD.sub("", word))]
+        words += re.findall("[a-z]+", part.lower().partition(".")[2])[:-1]  # As in wiki.test.txt.
+        for index, word in enumerate(words):
+            if word in SPLITS and (word != "dev" or index in (0, len(words) - 1)):  # Not web-dev-x.
+                found = word
+    return found
+
+
+def _folder(folder: Path, selection: Selection) -> Source:
     if is_arrow_folder(folder) and not selection.split:
-        return [folder]
+        return Source(str(folder), [folder])
     if (folder / "dataset_dict.json").is_file():
-        splits = sorted(part.name for part in folder.iterdir() if is_arrow_folder(part))
-        return [folder / selection.choose(str(folder), splits)]
+        parts = {part.name: [part] for part in sorted(folder.iterdir()) if is_arrow_folder(part)}
+        return _one_split(str(folder), parts, selection.choose(str(folder), list(parts)), {})
     card = folder / "README.md"
     if selection.config or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
-        return _hub_files(str(folder), selection)
+        return _hub_data(str(folder), selection)
+    if reason := _no_data(folder):
+        raise UserError(f"--data.{selection.role} {folder} is {reason}, not data")
 
-    files = sorted(_walk(folder))
-    if not all(map(is_running_text, files)):  # Beside records, these describe the data.
-        files = [f for f in files if f.stem.lower() not in ("readme", "license", "dataset_info")]
-    if not files:
-        raise UserError(f"{folder} holds no file that ends in one of {', '.join(FORMATS)}")
+    found = dict(sorted(_walk(folder)))
+    if not all(is_running_text(file) for file, reason in found.items() if not reason):
+        about = (f for f in found if f.stem.lower() in ("readme", "license", "dataset_info"))
+        found |= dict.fromkeys(about, "describes the data")
+    return _by_split(str(folder), folder, found, selection)
 
-    # Reading test.jsonl along with train.jsonl would train on the test set.
-    by_split: dict[str, list[Path]] = {}
+
+def _matches(pattern: str, paths: list[Path], selection: Selection) -> Source:
+    found = {}
+    for path in (path for path in paths if path.is_file() or is_arrow_folder(path)):
+        runs = (folder for folder in path.parents if is_run_folder(folder))
+        found[path] = "in a run folder" if any(runs) else _no_data(path)
+    if all(found.values()):
+        raise UserError(f"--data.{selection.role} {pattern} names no data file")
+    root = Path(os.path.commonpath([path.parent for path in found]))
+    tests = [path for path in found if SPLITS.get(split_of(path.relative_to(root))) in EVAL_SPLITS]
+    usable = [path for path, reason in found.items() if not reason]
+    # A pattern that matches only such files is meant to.
+    if selection.role == "train" and not selection.split and set(usable) - set(tests):
+        found |= {path: found[path] or "named as eval data" for path in tests}
+    elif selection.split:
+        return _by_split(pattern, root, found, selection)
+    files = [path for path, reason in found.items() if not reason]
+    return Source(pattern, files, {path: reason for path, reason in found.items() if reason})
+
+
+def _by_split(name: str, root: Path, found: dict[Path, str], selection: Selection) -> Source:
+    """Reading test.jsonl along with train.jsonl would train on the test set."""
+    left_out = {path: reason for path, reason in found.items() if reason}
+    if not (files := [path for path in found if path not in left_out]):
+        raise UserError(f"{name} holds no file that ends in one of {', '.join(FORMATS)}")
+    parts: dict[str, list[Path]] = {}
     for file in files:
-        named = SPLIT_IN_NAME.search(str(file.relative_to(folder)).lower())
-        by_split.setdefault(named[1] if named else "", []).append(file)
-    mixed = len(by_split) > 1 and by_split.keys() & set(EVAL_SPLITS)
-    if not selection.split and not mixed:
-        return files
-    if "" in by_split:
+        parts.setdefault(SPLITS.get(split_of(file.relative_to(root)), ""), []).append(file)
+    if not selection.split and (len(parts) == 1 or parts.keys().isdisjoint(EVAL_SPLITS)):
+        return Source(name, files, left_out)
+    if "" in parts:
         raise UserError(
-            f"{folder} is read by split, but {by_split[''][0].name} is named after none; "
-            f"give --data.{selection.role} the files, or a glob such as '{folder}/*train*'"
+            f"{name} is read by split, but {parts[''][0].name} is named after none; "
+            f"give --data.{selection.role} the files, or a glob such as '{root}/*train*'"
         )
-    return by_split[selection.choose(str(folder), list(by_split))]
+    usual = Selection(selection.role, SPLITS.get(selection.split or "", selection.split))
+    if not usual.split and usual.role == "train" and "train" not in parts:
+        usual = Selection("train", "train")
+    return _one_split(name, parts, usual.choose(name, list(parts)), left_out)
 
 
-def _walk(folder: Path) -> list[Path]:
-    if is_arrow_folder(folder):
-        return [folder]
-    visible = [path for path in folder.iterdir() if not path.name.startswith((".", "__"))]
-    nested = [file for path in visible if path.is_dir() for file in _walk(path)]
-    if others := sorted(path.name for path in visible if not path.is_dir() and not _is_data(path)):
-        log.warning("%d files in %s are not read, such as %s", len(others), folder, others[0])
-    return [*filter(_is_data, visible), *nested]
+def _one_split(
+    name: str, parts: dict[str, list[Path]], chosen: str, left_out: dict[Path, str]
+) -> Source:
+    others = {f: f"the {split} split" for split in parts if split != chosen for f in parts[split]}
+    return Source(name, parts[chosen], left_out | others)
 
 
-def _is_data(path: Path) -> bool:
-    return path.is_file() and bool(format_of(path))
+def _walk(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Each file, with the reason why it is no data, if there is one."""
+    for path in folder.iterdir():
+        if path.name.startswith((".", "__")):
+            continue
+        if (reason := _no_data(path)) or not path.is_dir() or is_arrow_folder(path):
+            yield path, reason
+        else:
+            yield from _walk(path)
 
 
-def _hub_files(name: str, selection: Selection) -> list[Path]:
-    """`datasets` finds and fetches the files. They are read here, where no type is guessed."""
+def _no_data(path: Path) -> str:
+    if not path.is_dir():
+        return "" if path.is_file() and format_of(path) else "no data format"
+    if is_run_folder(path):
+        return "a run folder"
+    if any(path.glob("*.safetensors")):
+        return "a model"
+    return "the cache" if path.resolve() == cache_folder().resolve() else ""
+
+
+def _hub_data(name: str, selection: Selection) -> Source:
     try:
-        splits = datasets.load_dataset_builder(name, selection.config).config.data_files or {}
-        urls = splits[selection.choose(name, [str(split) for split in splits])]
-        fetched = [_fetch(str(url)) for url in urls]
+        urls = files_by_split(name, selection.config)
+        chosen = selection.choose(name, list(urls))
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(
             f"--data.{selection.role} {name} is no data file, and could not be read as a hub data "
             f"set (--data.config chooses a configuration): {' '.join(str(error).splitlines()[:2])}"
         ) from error
-    for file in fetched:
+    parts = {split: [*map(fetch if split == chosen else Path, urls[split])] for split in urls}
+    for file in parts[chosen]:
         if not format_of(file):
             raise UserError(f"{name} holds {file.name}, which is not one of {', '.join(FORMATS)}")
-    return fetched
-
-
-def _fetch(url: str) -> Path:
-    if os.path.exists(url):
-        return Path(url)
-    try:
-        return Path(datasets.DownloadManager().download(url))
-    except OSError as error:
-        raise UserError(f"{url} could not be fetched: {first_line(error)}") from error
+    return _one_split(name, parts, chosen, {})
 
 
 def _python_reference() -> Path:
-    text = "\n".join(dict.fromkeys(topics.values()))
-    path = cache_folder() / f"python-reference-{len(text)}.txt"
-    if not path.exists():
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    return path
+    text, name = "\n".join(dict.fromkeys(topics.values())).encode(), f"{PYTHON_REFERENCE}.txt"
+    return cached(xxhash.xxh3_128_hexdigest(text), lambda d: (d / name).write_bytes(text)) / name

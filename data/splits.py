@@ -3,21 +3,35 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerFast
 
 from config.arguments import DataArguments
 from config.errors import UserError
 from data.cache import tokenize
 from data.corpus import Corpus
-from data.examples import Examples
-from data.schemas import Fields
-from data.sources import Selection, find_files
+from data.examples import Examples, Indices
+from data.fields import IN_MESSAGE, USED
+from data.rows import Columns
+from data.sources import Selection, find_source
+
+USUAL_FRACTION = 0.05
+OWN_SHARE = 8  # A source or a text file of so many records or windows gives at least one.
 
 
 @dataclass(frozen=True)
 class Splits:
     train: Examples
     eval: Examples  # May be empty.
+
+    @classmethod
+    def holding_out(cls, examples: Examples, rows: Indices) -> "Splits":
+        held = np.isin(examples.rows, rows)
+        return cls(examples.select(~held), examples.select(held))
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.eval.dataset is self.train.dataset
 
     def overlap(self) -> int:
         """How many evaluation records are training records too."""
@@ -31,24 +45,20 @@ def find_corpora(
 
     With `pairs` None, each holds pairs if its first record is one.
     """
-    fields = Fields(args.text_field, args.messages_field, args.prompt_field, args.response_field)
-    if sum(map(bool, (fields.text, fields.messages, fields.prompt or fields.response))) > 1:
-        raise UserError(
-            "give only one of --data.text_field, --data.messages_field, "
-            "and --data.prompt_field with --data.response_field"
-        )
+    columns = Columns.named_in(args)
     if args.split and not args.train:
         raise UserError("--data.split is for --data.train; for --data.eval use --data.eval_split")
 
-    def corpus(sources: list[str], selection: Selection, limit: int | None) -> Corpus:
-        found = Corpus(find_files(sources, selection), fields, limit)
+    def corpus(names: list[str], selection: Selection, limit: int | None) -> Corpus:
+        sources = [find_source(name, selection) for name in names]
+        found = Corpus(sources, columns, limit, for_training=selection.role == "train")
         return replace(found, pairs=found.starts_with_pair() if pairs is None else pairs)
 
     train = evaluation = None
     if args.train:
         train = corpus(args.train, Selection("train", args.split, args.config), args.max_examples)
-    if sources := args.eval or (args.eval_split and args.train):
-        evaluation = corpus(sources, Selection("eval", args.eval_split, args.config), None)
+    if names := args.eval or (args.eval_split and args.train):
+        evaluation = corpus(names, Selection("eval", args.eval_split, args.config), None)
     return train, evaluation
 
 
@@ -64,35 +74,53 @@ def load_examples(
         )
     if not len(examples):
         raise UserError(f"{corpus.files[0]} is empty")
+    used = {name.removeprefix(IN_MESSAGE) for kind, name in examples.tally.of() if kind == USED}
+    for kind in ("system", "reasoning") if corpus.for_training else ():
+        if (name := getattr(corpus.columns, kind)) and name not in used:
+            raise UserError(f"--data.{kind}_field is {name!r}, but no chat has such a field")
     return examples
 
 
-def load_splits(
-    train: Corpus,
-    evaluation: Corpus | None,
-    tokenizer: PreTrainedTokenizerFast,
-    args: DataArguments,
-) -> Splits:
-    examples = load_examples(train, tokenizer, args)
-    if evaluation:
-        return Splits(examples, load_examples(evaluation, tokenizer, args))
-    return hold_out(examples, args.eval_fraction)
+def choose_held_out(examples: Examples, fraction: float | None, scored: int) -> Indices:
+    """Rows for evaluation: each text file's tail, and whole records with all of their copies.
+
+    With no `fraction`, no more are held out than will be `scored`.
+    """
+    share = USUAL_FRACTION if fraction is None else fraction
+    unit_of, group, key = _units(examples)
+    rank, size = _ranks(group, key)
+    # The small groups give one share together, from their tails, and so rarely a whole one.
+    small = size < OWN_SHARE
+    order = np.argsort(np.argsort(((rank + 0.5) / size)[small], kind="stable"))
+    rank[small], size[small] = order, len(order)
+    least = np.where(small, small.all(), True) & (share > 0)
+    chosen = np.flatnonzero(rank < np.clip(np.round(size * share), least, size - 1))
+    if fraction is None:
+        chosen = chosen[np.argsort((rank / size)[chosen], kind="stable")]
+        counts = np.bincount(unit_of)[chosen]
+        fitting = counts <= scored
+        fitting &= np.cumsum(counts * fitting) <= scored
+        chosen = chosen[fitting] if fitting.any() else chosen[:1]
+    return examples.rows[np.isin(unit_of, chosen)]
 
 
-def hold_out(examples: Examples, fraction: float, insist: bool = True) -> Splits:
-    """Hold out the tail of running text, and whole records, each with all of its copies."""
-    running, digests = examples.column("running_text"), examples.column("digest")
-    windows, records = np.flatnonzero(running), np.unique(digests[~running])
+def _units(examples: Examples) -> tuple[Indices, Indices, NDArray[np.uint64]]:
+    """Each example's unit: a window, or a record and its copies. Each unit's group and key."""
+    running, files = examples.column("running_text"), examples.column("file")
+    windows, records = np.flatnonzero(running)[::-1], np.flatnonzero(~running)
+    # Digests are hashes: a choice that is random, but the same for any seed or file order.
+    digests, firsts, copies = np.unique(
+        examples.column("digest")[records], return_index=True, return_inverse=True
+    )
+    unit_of = np.empty(len(examples), np.int64)
+    unit_of[records], unit_of[windows] = copies, len(digests) + np.arange(len(windows))
+    groups = -1 - examples.source_numbers[records[firsts]], files[windows]
+    keys = digests, np.arange(len(windows), dtype=np.uint64)
+    return unit_of, np.concatenate(groups), np.concatenate(keys)
 
-    def share(count: int) -> int:
-        return min(max(round(count * fraction), 1), count - 1) if fraction and count else 0
 
-    # Digests are sorted hashes: a choice that is random, but the same for any seed or file order.
-    held = ~running & np.isin(digests, records[: share(len(records))])
-    held[windows[len(windows) - share(len(windows)) :]] = True
-    if insist and fraction and not held.any():
-        raise UserError(
-            f"{examples.files[0]} is too small to hold a part out; give --data.eval, "
-            "--data.eval_fraction 0, or for text a shorter --data.seq_len"
-        )
-    return Splits(examples.select(~held), examples.select(held))
+def _ranks(group: Indices, key: NDArray[np.uint64]) -> tuple[Indices, Indices]:
+    """Each unit's place in its group, by key, and the size of that group."""
+    _, number, sizes = np.unique(group, return_inverse=True, return_counts=True)
+    place = np.argsort(np.lexsort((key, number)))
+    return place - (np.cumsum(sizes) - sizes)[number], sizes[number]

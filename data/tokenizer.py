@@ -1,24 +1,23 @@
 """Tokenizers: a published one, bytes, a SentencePiece file, or a new BPE for the user's corpus."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import xxhash
-from filelock import FileLock
 from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from config.errors import UserError, first_line
+from config.hub import HUB_NAME, hub_file
 from config.logs import log
 from data.corpus import Corpus, Piece
+from data.entries import cached
 from data.messages import Conversation
 from data.pairs import Pair
-from data.sources import cache_folder
 
 BOS, EOS = "<s>", "</s>"
 BPE_SAMPLE_CHARS = 200_000_000
+HUB_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
 PROBE = "It's 2 o'clock:\n\tnaïve  café, ﬁ 東京 🦙"
 
 
@@ -32,6 +31,9 @@ def load_tokenizer(name: str, corpus: Corpus | None = None) -> PreTrainedTokeniz
         path = path / "tokenizer.model"
     if path.is_file() and path.suffix != ".json":
         return _from_sentencepiece(path)
+    if not path.exists() and HUB_NAME.fullmatch(name):
+        for file in HUB_FILES:  # transformers would take an outage for a missing file.
+            hub_file(name, file)
     try:
         place = path.parent if path.is_file() else path if path.exists() else name
         tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
@@ -106,21 +108,20 @@ def _byte_tokenizer() -> Tokenizer:
 def _trained_bpe(name: str, size: int, corpus: Corpus | None) -> Tokenizer:
     if corpus is None:
         raise UserError(f"--data.tokenizer {name} is trained on --data.train, which is missing")
-    key = xxhash.xxh3_128_hexdigest(f"{size} {corpus.content_hash()}".encode())
-    path = cache_folder() / f"bpe-{key}.json"
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            log.info("Training a tokenizer of %s tokens", size)
-            backend = _byte_level(models.BPE(), split_words=True)
-            trainer = trainers.BpeTrainer(
-                vocab_size=size - 2,
-                initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-                show_progress=False,
-            )
-            backend.train_from_iterator(_sample(corpus), trainer)
-            backend.save(str(path.with_suffix(".partial")))
-            os.replace(path.with_suffix(".partial"), path)
-    backend = Tokenizer.from_file(str(path))
+
+    def write(folder: Path) -> None:
+        log.info("Training a tokenizer of %s tokens", size)
+        backend = _byte_level(models.BPE(), split_words=True)
+        trainer = trainers.BpeTrainer(
+            vocab_size=size - 2,
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(_sample(corpus), trainer)
+        (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
+
+    entry = cached(f"bpe-{size}-{corpus.content_hash}", write)
+    backend = Tokenizer.from_file(str(entry / "tokenizer.json"))
     if (found := backend.get_vocab_size() + 2) < size:
         log.warning("the data has too little variety for %s; it gave %d tokens", name, found)
     return backend

@@ -124,7 +124,9 @@ class Decoder(nn.Module):
                 x = checkpoint(block, *inputs, use_reentrant=False)
             else:
                 x = block(*inputs)
-        return self.norm(x)
+        # The norm would turn states that overflow it into zeros, and ruined weights into a loss
+        # that looks sound. This makes it NaN.
+        return self.norm(x) + 0 * torch.linalg.vector_norm(x.detach(), dtype=torch.float32)
 
 
 class Llama(nn.Module):

@@ -12,6 +12,7 @@ from model.llama import Llama
 
 Weights = Callable[[str, torch.Size], Tensor]
 INIT_STD = 0.02
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Stored(Protocol):
@@ -20,6 +21,7 @@ class Stored(Protocol):
     def __contains__(self, name: str) -> bool: ...
     def __call__(self, name: str) -> Tensor: ...
     def fingerprint(self) -> str: ...
+    def checksum(self) -> str: ...
 
 
 def empty_model(config: LlamaConfig) -> Llama:
@@ -69,7 +71,7 @@ def random_weights(seed: int) -> Weights:
     return draw
 
 
-def extended(stored: Stored, seed: int) -> Weights:
+def extended(stored: Stored, seed: int, added: range = range(0)) -> Weights:
     """Stored weights, and new ones for what a run adds: adapters, a reward head, tokens."""
     new = random_weights(seed)
 
@@ -78,11 +80,11 @@ def extended(stored: Stored, seed: int) -> Weights:
         if name not in stored:
             return new(name, shape)
         old = stored(name)
-        if old.shape == shape:
+        if not (added and name in (EMBEDDING, HEAD)):
             return old
         # Rows near the mean row disturb the other tokens' probabilities least.
-        old = old.float()
-        added = new(name, torch.Size([shape[0] - len(old), shape[1]])) * old.std()
-        return torch.cat([old, old.mean(0) + added])
+        known, spare = old[: added.start].float(), old[added.stop :].float()
+        noise = new(name, torch.Size([len(added), shape[1]])) * known.std()
+        return torch.cat([known, known.mean(0) + noise, spare])
 
     return read

@@ -41,7 +41,7 @@ def build_scheduler(optimizer: torch.optim.Optimizer, schedule: Schedule, done: 
 
 def _deepspeed_schedule(args: OptimArguments, steps: int) -> Schedule:
     """Read the rates off DeepSpeed's own scheduler, so that its block means the same anywhere."""
-    from deepspeed.runtime import lr_schedules
+    from config.deepspeed_import import deepspeed
 
     assert args.deepspeed_scheduler and args.lr is not None
     peak, kind = args.lr, args.deepspeed_scheduler["type"]
@@ -54,7 +54,7 @@ def _deepspeed_schedule(args: OptimArguments, steps: int) -> Schedule:
 
     probe = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=peak)
     try:
-        scheduler = getattr(lr_schedules, kind)(probe, **filled | given)
+        scheduler = getattr(deepspeed.runtime.lr_schedules, kind)(probe, **filled | given)
     except ValueError as error:
         raise UserError(f"the DeepSpeed file's scheduler block is refused: {error}") from error
     first = probe.param_groups[0]["lr"]

@@ -50,7 +50,8 @@ class Chart:
 
 class Axis:
     def __init__(self, low: float, high: float, start: int, end: int, least: float = 0) -> None:
-        rough = max((high - low) / 5 or abs(high) / 5 or 1, least)
+        flat = math.isclose(low, high)  # The means of a constant differ by rounding.
+        rough = max((abs(high) if flat else high - low) / 5 or 1, least)
         power = 10 ** math.floor(math.log10(rough))
         gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
         first = math.floor(low / gap)

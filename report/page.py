@@ -5,12 +5,14 @@ from pathlib import Path
 
 from jinja2 import Environment
 
+from config.errors import UserError
+from config.files import replace_file
 from report import charts
 from report.charts import Chart, Mark
 from report.runs import Run
-from trainer.files import replace_file
 
 REPORT_FILE = "report.html"
+SIGNATURE = " · llamatrain</title>".encode()
 CURVES = {
     "eval_accuracy": "Eval accuracy",
     "eval_bits_per_byte": "Eval bits per byte",
@@ -22,6 +24,8 @@ MOST_SKIPS = 200
 
 
 def write_report(folders: list[Path], target: Path) -> None:
+    if target.exists() and SIGNATURE not in target.read_bytes():
+        raise UserError(f"{target} exists, and is no report; name another file with --to")
     folders = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     common = Path(os.path.commonpath([folder.parent for folder in folders]))
     runs = [Run.read(folder, str(folder.relative_to(common))) for folder in folders]

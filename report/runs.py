@@ -1,16 +1,16 @@
 """What a run folder says about its run. It is only read, so the run may be under way."""
 
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from config.errors import UserError
+from config.files import RUN_FILE
 from trainer.checkpoint import Checkpoint, best_of
 from trainer.history import Metrics, read_metrics
-from trainer.run_folder import RUN_FILE
-from trainer.store import readable_checkpoints
+from trainer.run_file import read_run_file
+from trainer.store import find_checkpoints
 
 MOST_SAMPLES = 12
 
@@ -24,11 +24,9 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "Run":
-        try:
-            record = json.loads((folder / RUN_FILE).read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"{folder} is no run folder: its {RUN_FILE} cannot be read") from error
-        return cls(name, record, read_metrics(folder), best_of(readable_checkpoints(folder)))
+        if not (record := read_run_file(folder)):
+            raise UserError(f"{folder} is no run folder: its {RUN_FILE} cannot be read")
+        return cls(name, record, read_metrics(folder), best_of(find_checkpoints(folder).own))
 
     @property
     def step(self) -> int:

@@ -1,5 +1,6 @@
 """Made-up data, and ways to run the program as a user does."""
 
+import csv
 import io
 import json
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +22,8 @@ from safetensors.torch import load_file
 import cli
 
 ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests/cases"  # Model-written.
+STOCK = Path(find_spec("trl").origin).parent / "chat_templates"
 WORDS = "red green blue cat dog owl runs sleeps sings under over near hill lake barn".split()  # noqa: SIM905
 # Widths that 3 ranks do not divide, and grouped queries.
 TINY = "--model.dim 32 --model.n_layers 2 --model.n_heads 4 --model.n_kv_heads 2 --model.ffn_dim 50"
@@ -115,6 +119,42 @@ def pair_records(count, seed=0):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def write_table(path, records, delimiter=","):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(records[0]), delimiter=delimiter)
+        writer.writeheader()
+        for record in records:
+            writer.writerow(
+                {k: v if isinstance(v, str) else json.dumps(v) for k, v in record.items()}
+            )
+    return path
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+Q, A = turn("user", "Q?"), turn("assistant", "A.")
+WEATHER = {"name": "weather", "parameters": {"type": "object"}}
+CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+
+
+def contents(folder):
+    """Everything below a folder: each file's bytes, each link's target, and the folders."""
+    return {
+        path: path.readlink() if path.is_symlink() else path.is_file() and path.read_bytes()
+        for path in folder.rglob("*")
+    }
+
+
+def targets(path, *parts):
+    return [row["targets"] for row in inspect(path, *parts)]
+
+
+def template(name):
+    return ["--data.chat_template", str(STOCK / f"{name}.jinja")]
 
 
 def metrics(folder):

@@ -148,3 +148,32 @@ def test_llama2_recipes_have_the_published_parameter_counts(size, parameters):
     args = parse("--config", f"llama2-{size}")
     model = empty_model(LlamaConfig.from_arguments(args.model, 32000, 4096))
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.yaml", "optim:\n  lr: 1\nseed: 1\noptim:\n  eps: 1\n"),
+        ("a.yaml", "optim:\n  lr: 1\n  lr: 2\n"),
+        ("a.yaml", "optim.lr: 1\noptim:\n  lr: 2\n"),
+        ("a.json", '{"seed": 1, "seed": 2}'),
+    ],
+)
+def test_a_repeated_key_is_refused(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert "is there twice" in refused("train --config", tmp_path / name)
+
+
+def test_text_keeps_its_spelling_in_flags_and_files(tmp_path):
+    assert parse("--data.add_tokens", "[PAD]").data.add_tokens == ["[PAD]"]
+    assert parse("--data.add_tokens", '["<a>", "<b>"]').data.add_tokens == ["<a>", "<b>"]
+    (tmp_path / "a.yaml").write_text(
+        "output_dir: 007\ndata:\n  text_field: no\n  split: 1.50\n  add_tokens: '[PAD]'\n"
+        '  ignore_fields: [on, 1e3]\ntrain:\n  sample_prompt: ["\\ud83e\\udd99"]\n'
+    )
+    args = parse("--config", tmp_path / "a.yaml")
+    assert (args.output_dir, args.data.text_field, args.data.split) == ("007", "no", "1.50")
+    assert (args.data.add_tokens, args.data.ignore_fields) == (["[PAD]"], ["on", "1e3"])
+    assert args.train.sample_prompt == ["🦙"]
+    (tmp_path / "a.yaml").write_text("data:\n  add_tokens: [[PAD]]\n")
+    assert "in quotes" in refused("train --config", tmp_path / "a.yaml")

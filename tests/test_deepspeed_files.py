@@ -1,8 +1,11 @@
 """DeepSpeed files as people bring them."""
 
 import json
+from inspect import signature
+from unittest.mock import patch
 
 import pytest
+import torch
 from helpers import assert_same_curves, metrics, ok, on_ranks, refused, tiny_run, words
 from test_schedules import stepped
 
@@ -160,3 +163,53 @@ def test_a_files_optimizer_and_scheduler_carry_over_to_the_plain_path(tmp_path, 
         tmp_path / "half/config.yaml",
     )
     assert_same_curves(tmp_path / "half", tmp_path / "whole", 1e-4)
+
+
+def test_every_spelling_that_deepspeed_reads_is_read_alike(tmp_path):
+    from deepspeed.runtime.zero.config import get_zero_config
+
+    zero = {"stage": "3", "max_live_parameters": 1e6, "prefetch_bucket_size": "auto"}
+    zero |= {"cpu_offload": True, "offload_param": None, "zero_quantized_weights": False}
+    config = {"zero_optimization": zero | {"overlap_comm": "true"}, "bfloat16": {"enabled": True}}
+    args, file = adopted(tmp_path, config, "--train.micro_batch_size 1")
+    ours, theirs = get_zero_config(file.engine_config(args, 100, 1)), get_zero_config(config)
+    for key in ("stage", "max_live_parameters", "offload_optimizer", "overlap_comm"):
+        assert getattr(ours, key) == getattr(theirs, key)
+    assert (args.train.precision, ours.prefetch_bucket_size) == ("bf16", 9000)
+    assert adopted(tmp_path, {"zero_optimization": True})[1].stage == 1
+    with pytest.raises(UserError, match="zero_quantized_weights is not supported"):
+        adopted(tmp_path, {"zero_optimization": {"stage": 3, "zero_quantized_weights": True}})
+
+
+def test_a_repeated_key_is_refused(tmp_path):
+    (tmp_path / "ds.json").write_text('{"bf16": {"enabled": true}, "bf16": {}}')
+    with pytest.raises(UserError, match="is there twice"):
+        DeepSpeedFile(str(tmp_path / "ds.json"))
+
+
+def test_what_an_optimizer_block_omits_has_deepspeeds_default(tmp_path):
+    from deepspeed.ops.adam import FusedAdam
+
+    theirs = {name: p.default for name, p in signature(FusedAdam).parameters.items()}
+    config = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01}}}
+    optim = adopted(tmp_path, config)[0].optim
+    assert (optim.betas, optim.weight_decay) == (theirs["betas"], theirs["weight_decay"])
+    assert adopted(tmp_path, config, "--optim.weight_decay 0.3")[0].optim.weight_decay == 0.3
+    assert adopted(tmp_path, ALL_AUTO)[0].optim.betas == (0.9, 0.95)
+
+
+def test_an_fp16_block_scales_the_loss_as_deepspeed_does(tmp_path, chats):
+    from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
+    from deepspeed.runtime.precision_config import get_float16_config
+
+    config, overflows = {"fp16": {"enabled": True, "initial_scale_power": 8}}, [2, 4, 5]
+    flags = "--train.precision auto --train.max_steps 7 --deepspeed_config"
+    job = tiny_run(chats, tmp_path / "run", flags, written(tmp_path, config))
+    on_ranks(1, tmp_path, {"job": (job, ["infinite_gradient", 0, overflows])})
+    rules = get_float16_config(config).dynamic_loss_scale_args()
+    scaler = CreateLossScaler(torch.half, 0, True, rules)
+    for line in metrics(tmp_path / "run")[1:]:
+        assert line["loss_scale"] == scaler.cur_scale
+        with patch("deepspeed.comm.get_rank"):
+            scaler.update_scale(line["step"] in overflows)
+    assert scaler.cur_scale == 64

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from config.arguments import DataArguments
 from data import corpus, workers
-from data.splits import find_corpora, load_splits
+from data.splits import Splits, choose_held_out, find_corpora, load_examples
 from data.tokenizer import load_tokenizer
 
 PROSE = "\n".join(list(topics.values())[:6]) + "naïve  東京。🦙\n"
@@ -28,9 +28,10 @@ def all_ids(path, *flags):
     return [token for row in inspect(path, *flags) for token in row["input_ids"]]
 
 
-def splits(path, **settings):
-    args = DataArguments(train=[str(path)], **{"seq_len": 64} | settings)
-    return load_splits(*find_corpora(args), load_tokenizer("bytes"), args)
+def splits(*paths, fraction=None, scored=2000):
+    args = DataArguments(train=list(map(str, paths)), seq_len=64)
+    examples = load_examples(find_corpora(args)[0], load_tokenizer("bytes"), args)
+    return Splits.holding_out(examples, choose_held_out(examples, fraction, scored))
 
 
 def test_bytes_is_a_real_tokenizer_whose_ids_are_the_bytes(tmp_path):
@@ -127,14 +128,14 @@ def test_long_chats_are_cut_or_dropped_and_counted(tmp_path):
 
 
 def test_the_held_out_split_is_the_tail_of_running_text(prose):
-    found = splits(prose, eval_fraction=0.1)
+    found = splits(prose, fraction=0.1)
     total = len(found.train) + len(found.eval)
     assert found.eval.rows.tolist() == list(range(total - round(total / 10), total))
 
 
 def test_a_held_out_record_takes_its_windows_and_its_copies_along(tmp_path):
     records = [{"text": chr(ord("a") + n % 20) * 200} for n in range(60)]
-    found = splits(write_jsonl(tmp_path / "a.jsonl", records), eval_fraction=0.25)
+    found = splits(write_jsonl(tmp_path / "a.jsonl", records), fraction=0.25)
     train, held = (
         {int(part[i].ids[1]) for i in range(len(part))} for part in (found.train, found.eval)
     )

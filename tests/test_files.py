@@ -1,6 +1,5 @@
 """The same records in any container, and files as people save them."""
 
-import csv
 import gzip
 import json
 
@@ -8,7 +7,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import chat_records, inspect, ok, refused, write_jsonl
+from helpers import chat_records, inspect, ok, refused, write_jsonl, write_table
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,17 +22,6 @@ PAIRS = [
 
 def replies(path, *flags):
     return [t.removesuffix("</s>") for row in inspect(path, *flags) for t in row["targets"]]
-
-
-def write_table(path, records, delimiter=","):
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(records[0]), delimiter=delimiter)
-        writer.writeheader()
-        for record in records:
-            writer.writerow(
-                {k: v if isinstance(v, str) else json.dumps(v) for k, v in record.items()}
-            )
-    return path
 
 
 def hub_layout(folder, records):
@@ -91,7 +79,7 @@ def test_every_container_gives_the_same_examples(tmp_path, records):
 # In a table a carriage return is a line end, as the test of line ends shows.
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\r")).filter(str.strip)
 TRICKY = st.lists(
-    TEXT | st.sampled_from(['"', ",", ";", "\t", "\n", "</s>", "\0", "\\", "NA"]), min_size=1
+    TEXT | st.sampled_from(['"', ",", ";", "\t", "\n", "</s>.", "\0", "\\", "NA"]), min_size=1
 )
 
 
@@ -192,6 +180,9 @@ GOOD = b'{"prompt": "a", "response": "b"}\n'
         ("a.csv", b"", "is empty"),
         ("a.txt", b"fine\ncaf\xe9\n", "line 2 is not UTF-8"),
         ("a.csv", "prompt,response\na,b\n".encode("utf-16"), "line 1 is not UTF-8"),
+        ("a.txt", "Plain words.".encode("utf-16-le"), "line 1 is not UTF-8 text: it has NULs"),
+        ("a.csv", "text\na\n".encode("utf-16-be"), "line 1 is not UTF-8 text: it has NULs"),
+        ("a.tsv", b'prompt\tresponse\na\tb\nc\t"d\ne\tf\ng\t5"\n', "line 3 has a cell that starts"),
         ("a.csv", b"prompt,response\na,b\n\xe9,b\n", "line 3 is not UTF-8"),
         ("a.csv", b'prompt,response\n"a\nb",c\nd,\n', "line 4: response is empty"),
         ("a.csv", b"My data\nprompt,response\na,b\n", "line 1 has 1. If that line is a title"),
@@ -240,3 +231,9 @@ def test_a_folders_test_file_is_not_trained_on(tmp_path):
     )
     (tmp_path / "my_train.jsonl").rename(tmp_path / "extra.jsonl")
     assert "extra.jsonl is named after none" in refused("inspect --data.train", tmp_path)
+
+
+def test_a_header_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_RECORD_CHARS", 1000)
+    (tmp_path / "a.csv").write_text("a" * 2000 + "\nb\n")
+    assert "line 1 starts a record of more" in refused("inspect --data.train", tmp_path / "a.csv")

@@ -65,3 +65,15 @@ def test_running_out_of_memory_says_which_options_help(tmp_path, chats, monkeypa
     monkeypatch.setattr(SFTrainer, "update", lambda trainer: allocate())
     result = call(tiny_run(chats, tmp_path))
     assert result.code == 1 and "--train.micro_batch_size" in result.err
+
+
+@pytest.mark.parametrize("steps", [1, 15])
+def test_weights_that_overflow_the_norms_are_no_result(tmp_path, chats, steps):
+    flags = "--optim.lr 1e4 --train.max_steps", steps, "--data.train", chats
+    assert call("train", *flags, "--output_dir", tmp_path).code == 1
+    assert saved_steps(tmp_path) == []
+
+
+def test_a_run_that_skipped_most_of_its_updates_fails(tmp_path, chats):
+    with faults.infinite_gradient(0, [2, 3, 4]):
+        assert call(tiny_run(chats, tmp_path, "--train.max_steps 4")).code == 1

@@ -8,6 +8,8 @@ import pytest
 import torch
 from datasets import Dataset
 from helpers import (
+    A,
+    Q,
     assert_same_curves,
     assert_same_weights,
     call,
@@ -19,14 +21,14 @@ from helpers import (
     pair_records,
     refused,
     tiny_run,
+    turn,
     weights,
     write_jsonl,
+    write_table,
 )
 from peft import LoraConfig, PeftModel, get_peft_model
 from references import labelled, load, summed_loss
 from safetensors.torch import load_file
-from test_files import write_table
-from test_records import A, Q, turn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
 

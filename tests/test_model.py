@@ -18,9 +18,9 @@ from model.attention import WithinDocuments
 from model.config import LlamaConfig
 from model.formats import tensors
 from model.formats.config_json import write_config
-from model.formats.source import ModelSource
 from model.rotary import frequencies
 from model.weights import empty_model, fill, random_weights
+from trainer.loading import open_folder
 
 CPU = torch.device("cpu")
 LLAMA3 = {
@@ -39,7 +39,7 @@ ROPES = {
 
 
 def ours(folder, device=CPU, recompute=False):
-    source = ModelSource(str(folder), ModelArguments())
+    source = open_folder(str(folder), ModelArguments())
     stored = source.tensors()
     model = empty_model(source.config)
     model.model.recompute = recompute

@@ -17,7 +17,7 @@ from helpers import (
     zero_file,
 )
 
-from trainer.files import checksum
+from config.files import checksum
 
 STAGES = ["zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 FP16_STAGES = ["zero0", "zero2", "zero3"]

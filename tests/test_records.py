@@ -3,17 +3,7 @@
 import json
 
 import pytest
-from helpers import inspect, refused, write_jsonl
-from test_files import write_table
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-Q, A = turn("user", "Q?"), turn("assistant", "A.")
-WEATHER = {"name": "weather", "parameters": {"type": "object"}}
-CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+from helpers import CALL, WEATHER, A, Q, inspect, refused, turn, write_jsonl, write_table
 
 
 @pytest.fixture
@@ -129,8 +119,8 @@ def test_a_bad_conversation_is_named_with_its_line(tmp_path, messages, named):
     assert f"{path}, line 2" in message and named in message
 
 
-def test_named_columns_are_read_alone(read):
-    record = {"q": "Q?", "a": "A.", "context": "no", "system": "no", "history": "no"}
+def test_named_columns_are_read_with_the_system_prompt_alone(read):
+    record = {"q": "Q?", "a": "A.", "context": "no", "system": "S", "history": "no"}
     assert read(record, flags="--data.prompt_field q --data.response_field a") == read(
-        {"messages": [Q, A]}
+        {"messages": [turn("system", "S"), Q, A]}
     )

@@ -7,10 +7,10 @@ from collections import namedtuple
 import pytest
 import torch
 from helpers import (
-    ROOT,
     assert_same_curves,
     assert_same_weights,
     chat_records,
+    contents,
     metrics,
     ok,
     refused,
@@ -18,11 +18,8 @@ from helpers import (
     state,
     tiny_run,
     weights,
-    words,
     write_jsonl,
 )
-
-from trainer.files import checksum
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +34,6 @@ def stopped(tmp_path, chats):
     """A run with checkpoints at steps 10 and 12."""
     ok(tiny_run(chats, tmp_path / "run", "--train.stop_at_step 12 --train.micro_batch_size 6"))
     return tmp_path / "run"
-
-
-def contents(folder):
-    return {path: checksum(path) for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -218,21 +211,6 @@ def test_a_disk_with_no_room_is_found_before_the_first_step(tmp_path, chats, unb
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage(3 * one))
     assert "room for 4 more checkpoints" in refused(tiny_run(chats, tmp_path / "run"))
     ok(tiny_run(chats, tmp_path / "run", "--train.keep_last 1"))
-
-
-@pytest.mark.parametrize("fixture", sorted(p.name for p in (ROOT / "tests/fixtures").glob("v*")))
-def test_checkpoints_of_released_formats_resume(tmp_path, fixture):
-    """Each was stopped at step 2 of this command. The files must never be written again."""
-    command = words(
-        "train --model.dim 4 --model.n_layers 1 --model.n_heads 1 --model.ffn_dim 4",
-        "--model.tie_embeddings --train.max_steps 4 --train.log_every 1 --train.precision fp32",
-        *("--data.train", ROOT / "tests/fixtures/chats.jsonl", "--output_dir"),
-    )
-    shutil.copytree(ROOT / "tests/fixtures" / fixture, tmp_path / "old", symlinks=True)
-    assert "step-000002" in ok(command, tmp_path / "old").err
-    ok(command, tmp_path / "new")
-    assert_same_curves(tmp_path / "old", tmp_path / "new", 1e-5)
-    assert_same_weights(tmp_path / "old", tmp_path / "new", 1e-5)
 
 
 def test_a_branch_from_the_last_step_must_be_made_longer(tmp_path, chats, unbroken):

@@ -166,6 +166,18 @@ def first_moments(run):
     }
 
 
+def errors(run, reference):
+    ours, theirs = first_moments(run), first_moments(reference)
+    assert ours.keys() == theirs.keys()
+    return {name: float(torch.dist(ours[name], m) / m.norm()) for name, m in theirs.items()}
+
+
+def plain_run(root, mix, precision):
+    shutil.rmtree(root / precision, ignore_errors=True)
+    ok(command(root, mix, precision), "--train.precision", precision)
+    return root / precision
+
+
 @pytest.fixture(scope="module")
 def results(root):
     """Mixes are launched some at a time, as the tests ask for them."""
@@ -186,15 +198,10 @@ def test_every_tensor_gets_the_plain_gradient(root, results, mix):
     first, second = results(mix)
     assert (first.code, second.code) == (0, 0), first.err + second.err
     assert ("compiling failed" in first.err) == (mix.fault == "no_compiler")
-    run, plain = root / str(mix), root / "plain"
-    shutil.rmtree(plain, ignore_errors=True)
-    ok(command(root, mix, "plain"), "--train.precision fp32")
-
-    tolerance = 0.05 if mix.bf16 else 1e-4
-    ours, theirs = first_moments(run), first_moments(plain)
-    assert ours.keys() == theirs.keys()
-    errors = {name: float(torch.dist(ours[name], m) / m.norm()) for name, m in theirs.items()}
-    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
+    run, plain = root / str(mix), plain_run(root, mix, "fp32")
+    # In bf16, a layout may err three times as much as the plain path does.
+    tolerance = 3 * max(errors(plain_run(root, mix, "bf16"), plain).values()) if mix.bf16 else 1e-4
+    assert {name: e for name, e in errors(run, plain).items() if not e < tolerance} == {}
     # Clipping would hide a wrong factor on all of them.
     norms = [[line["grad_norm"] for line in metrics(folder)[1:]] for folder in (run, plain)]
     assert norms[0] == pytest.approx(norms[1], rel=tolerance)

@@ -1,19 +1,26 @@
 """Stock chat templates, on byte-level and SentencePiece tokenizers."""
 
-from importlib.util import find_spec
-from pathlib import Path
-
 import pytest
 import torch
-from helpers import TINY, evaluate, inspect, ok, refused, weights, write_jsonl
+from helpers import (
+    CALL,
+    STOCK,
+    TINY,
+    WEATHER,
+    evaluate,
+    inspect,
+    ok,
+    refused,
+    turn,
+    weights,
+    write_jsonl,
+)
 from references import load, transformers_loss
-from test_records import CALL, WEATHER, turn
 from transformers import AutoTokenizer
 
 from data.encoding import Encoder
 from data.tokenizer import load_tokenizer
 
-STOCK = Path(find_spec("trl").origin).parent / "chat_templates"
 LLAMA2 = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token + '[INST] ' }}"
     "{% if loop.index == 2 and messages[0].role == 'system' %}"

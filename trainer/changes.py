@@ -1,15 +1,21 @@
 """A command against the run that it would continue: what may change, and what may not."""
 
+import json
 import os
 from dataclasses import fields
 from typing import Any
+
+import xxhash
 
 from config.arguments import OptimArguments, RunArguments
 from config.defaults import PATH_KEYS
 from config.errors import UserError
 from config.logs import log
+from data.splits import Splits
 from model.config import SHAPE
 from optim.schedules import build_schedule
+from trainer.checkpoint import Checkpoint
+from trainer.migrations import read_differently
 from trainer.run_folder import RunFolder
 from trainer.state import Layout, RunRecord
 
@@ -46,13 +52,23 @@ SOURCE = "model.source"
 EXAMPLES = ("data.", "train.eval_examples")
 
 
-def keep_earlier_choices(args: RunArguments, earlier: RunRecord, layout: Layout) -> None:
-    """Defaults that the run once computed stay as they were."""
-    if args.optim.warmup_steps is None:
-        args.optim.warmup_steps = earlier.settings["optim.warmup_steps"]
+def keep_earlier_defaults(args: RunArguments, earlier: RunRecord) -> None:
+    """An option that neither command sets keeps its value, whatever its default is by now."""
+    unset = args.settings().keys() - args.given - {*earlier.given, *FREE, "optim.decay_steps"}
+    for key in (unset & earlier.settings.keys()) | ({"optim.warmup_steps"} - args.given):
+        value = earlier.settings[key]
+        args.assign(key, tuple(value) if key == "optim.betas" else value)
+
+
+def keep_earlier_fit(args: RunArguments, earlier: RunRecord, layout: Layout) -> None:
     for key in ("train.micro_batch_size", "model.activation_checkpointing"):
         if args.settings()[key] is None and layout == earlier.layout:
             args.assign(key, earlier.settings[key])
+
+
+def identify(settings: dict[str, Any], *fingerprints: object) -> str:
+    facts = {key: settings[key] for key in _fixed(settings)}, fingerprints
+    return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
 
 
 def refuse_other_settings(args: RunArguments, folder: RunFolder) -> None:
@@ -60,6 +76,7 @@ def refuse_other_settings(args: RunArguments, folder: RunFolder) -> None:
     if not folder.earlier:
         return
     old = folder.earlier.settings
+    keep_earlier_defaults(args, folder.earlier)
     for key, value in args.settings().items():
         # A relative path that is gone was not made absolute; a source's shape need not be typed.
         gone = key in PATH_KEYS and value and os.path.abspath(value) == old.get(key)
@@ -75,28 +92,44 @@ def refuse_other_settings(args: RunArguments, folder: RunFolder) -> None:
         raise _another_run(folder, found)
 
 
-def refuse_other_run(run: RunRecord, folder: RunFolder, added_tokens: bool) -> None:
+def refuse_other_run(run: RunRecord, folder: RunFolder, data: Splits, added_tokens: bool) -> None:
     if not (earlier := folder.earlier):
         return
     old, new = earlier.settings, run.settings
-    found = _differences(old, new, ["optim.lr"])
+    about_examples = _differences(old, new, [key for key in new if key.startswith(EXAMPLES)])
+    found = _differences(old, new, ["optim.lr", *["data.eval_fraction"] * data.is_held_out])
     if run.source_fingerprint != earlier.source_fingerprint:
         found += _differences(old, new, [SOURCE]) or [f"the weights of --{SOURCE} have changed"]
-    for split, fingerprint in run.data_fingerprint.items():
-        if fingerprint != earlier.data_fingerprint[split]:
-            found.append(f"the content of --data.{split}, as tokens, is not what the run read")
-            found += _differences(old, new, [key for key in new if key.startswith(EXAMPLES)])
-            break
+    for key, value in earlier.architecture.items():
+        if run.architecture[key] != value:
+            found.append(f"the model's {key} was {value} and is now {run.architecture[key]}")
     if not found and added_tokens and folder.start:
-        found.append("the tokenizer has tokens that the run's model lacks")
-        found += _differences(old, new, [key for key in new if key.startswith(EXAMPLES)])
+        found += ["the tokenizer has tokens that the run's model lacks", *about_examples]
+    if changed := [s for s, v in run.data_fingerprint.items() if v != earlier.data_fingerprint[s]]:
+        fault = f"the content of --data.{changed[0]}, as tokens, is not what the run read"
+        reread = None if found else read_differently(earlier, data)
+        if reread is not None and folder.start:
+            _allow_as_branch(folder, folder.start, [fault, *about_examples, *reread])
+            return
+        found += [fault, *about_examples]
     if not found and run.steps < earlier.steps:
         found += _differences(old, new, list(LENGTH))
         found.append(f"a run may grow, but not shrink from {earlier.steps} steps to {run.steps}")
     if not found and run.steps == earlier.steps:
         found += _differences(old, new, ["optim.decay_steps"])
     if found:
-        raise _another_run(folder, found)
+        raise _another_run(folder, list(dict.fromkeys(found)))
+
+
+def _allow_as_branch(folder: RunFolder, start: Checkpoint, reasons: list[str]) -> None:
+    said = "this version reads some data differently from the one that began the run:\n  "
+    said += "\n  ".join(reasons)
+    if not folder.is_new_branch:
+        raise UserError(
+            f"{said}\nThe run can go on as a branch, with its optimizer's state: repeat the "
+            f"command with --resume_from {start.path} and a new --output_dir"
+        )
+    log.warning("%s\nThe branch goes on with the data as it is read now.", said)
 
 
 def refuse_unlike_ranks(runs: list[RunRecord]) -> None:
@@ -153,6 +186,7 @@ def _differences(old: dict[str, Any], new: dict[str, Any], keys: list[str]) -> l
 def _another_run(folder: RunFolder, reasons: list[str]) -> UserError:
     start = folder.start
     home = start.path.parent if start else folder.path
+    reasons += [f"{start.path / name} was edited" for name in start.edited()] if start else []
     weights = f"; add --model.source {start.path} to start it from these weights" if start else ""
     return UserError(
         f"{home} holds another run:\n  " + "\n  ".join(reasons) + "\n"

@@ -8,10 +8,12 @@ from typing import Any
 import xxhash
 
 from config.errors import UserError
-from trainer.files import checksum
+from config.files import checksum
+from trainer.migrations import upgraded
 from trainer.state import FORMAT_VERSION, RunRecord, TrainState
 
 STATE_FILE = "state.json"
+EDITABLE = (".json", ".jinja")
 
 
 class DamagedError(UserError):
@@ -32,13 +34,10 @@ class Checkpoint:
             version, sealed = int(raw["format_version"]), raw.pop("checksum", None)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise DamagedError(f"{path} is damaged: {STATE_FILE} cannot be read") from error
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format version {version}, but this llamatrain reads up to "
-                f"{FORMAT_VERSION}; upgrade it"
-            )
+        refuse_newer(path, version)
         if sealed != _seal(raw):
             raise DamagedError(f"{path} is damaged: {STATE_FILE} has changed")
+        raw = upgraded(raw)
         return cls(path, TrainState.from_json(raw), RunRecord.from_json(raw), raw["files"])
 
     @property
@@ -51,17 +50,29 @@ class Checkpoint:
         (folder / STATE_FILE).write_text(json.dumps(raw | {"checksum": _seal(raw)}, indent=2))
 
     def verify(self, names: list[str]) -> None:
-        for name in names:
-            file, expected = self.path / name, self.files[name]
-            if not file.is_file():
-                fault = "is missing"
-            elif file.stat().st_size != expected["bytes"]:
-                fault = f"has {file.stat().st_size:,} bytes, not {expected['bytes']:,}"
-            elif checksum(file) != expected["checksum"]:
-                fault = "fails its checksum"
-            else:
-                continue
-            raise DamagedError(f"{self.path} is damaged: {name} {fault}")
+        """People edit a model's settings, and that says nothing against its weights."""
+        for name in (name for name in names if name != "generation_config.json"):
+            if (fault := self._fault(name)) and not _is_editable(self.path / name):
+                raise DamagedError(f"{self.path} is damaged: {name} {fault}")
+
+    def edited(self) -> list[str]:
+        return [name for name in self.files if name.endswith(EDITABLE) and self._fault(name)]
+
+    def _fault(self, name: str) -> str | None:
+        file, expected = self.path / name, self.files[name]
+        if not file.is_file():
+            return "is missing"
+        if file.stat().st_size != expected["bytes"]:
+            return f"has {file.stat().st_size:,} bytes, not {expected['bytes']:,}"
+        return "fails its checksum" if checksum(file) != expected["checksum"] else None
+
+
+def refuse_newer(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, but this llamatrain reads up to "
+            f"{FORMAT_VERSION}; upgrade it"
+        )
 
 
 def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
@@ -72,6 +83,15 @@ def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
             scored, key=lambda c: (c.state.eval_loss, c.state.step, "step-" not in c.path.name)
         )
     return max(checkpoints, key=lambda c: c.state.step, default=None)
+
+
+def _is_editable(file: Path) -> bool:
+    """A file of settings that can still be read."""
+    try:
+        text = file.read_text(encoding="utf-8-sig") if file.suffix in EDITABLE else ""
+        return bool(json.loads(text) if file.suffix == ".json" else text) and "\0" not in text
+    except (OSError, ValueError):
+        return False
 
 
 def _seal(raw: dict[str, Any]) -> str:

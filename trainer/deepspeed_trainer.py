@@ -1,13 +1,11 @@
 """The same loop on DeepSpeed's engine."""
 
 from collections.abc import Iterator
-from dataclasses import fields
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from config.errors import UserError
 from model.splitting import split_axis
 from model.weights import fill
 from optim.muon import Muon
@@ -28,8 +26,7 @@ class DeepSpeedTrainer(SFTrainer):
         file, args = self.job.deepspeed, self.job.args
         assert file
         self.partitioned = file.stage > 0
-        given = {spec.name: file.values.get(f"fp16.{spec.name}") for spec in fields(LossScaling)}
-        self.scaling = LossScaling(**{key: v for key, v in given.items() if v is not None})
+        self.scaling = LossScaling(**file.loss_scaling)
         if file.stage == 3 and self.ranks.device.type == "cpu":
             return_freed_memory()
         self.mesh = Groups(self.ranks)
@@ -39,11 +36,6 @@ class DeepSpeedTrainer(SFTrainer):
         )
         if not self.partitioned:
             super().set_up()
-        elif args.train.precision == "fp16" and not zero.supports_fp16():
-            raise UserError(
-                f"--train.precision is fp16, which DeepSpeed's ZeRO-{file.stage} cannot do on this "
-                "device (fp16.enabled in a DeepSpeed file asks for it too); use bf16 or fp32"
-            )
         else:
             each = [zero.Partitioner(config, self.mesh)] if file.stage == 3 else []
             fill(self.model, self.own_weights, self.ranks.device, dtype, *each)

@@ -15,6 +15,7 @@ class LossScaling:
     initial_scale_power: float = 16
     loss_scale_window: float = 1000
     hysteresis: float = 1
+    consecutive_hysteresis: bool = False
     min_loss_scale: float = 1
 
     def start(self, state: TrainState) -> None:
@@ -23,19 +24,27 @@ class LossScaling:
     def adjust(self, state: TrainState, overflowed: bool) -> None:
         if self.loss_scale or state.loss_scale is None:
             return
-        # Counts up through good steps, and down from 0 through overflows.
-        run = state.steps_at_scale
-        state.steps_at_scale = min(run, 0) - 1 if overflowed else max(run, 0) + 1
-        if state.steps_at_scale <= -self.hysteresis:
-            state.loss_scale = max(state.loss_scale / 2, self.min_loss_scale)
-        elif state.steps_at_scale >= self.loss_scale_window:
-            state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
+        if overflowed:
+            state.overflows, state.steps_at_scale = state.overflows + 1, 0
+            if state.overflows >= self.hysteresis:
+                state.loss_scale = max(state.loss_scale / 2, self.min_loss_scale)
+            return
+        state.steps_at_scale = state.steps_at_scale + 1
+        if self.consecutive_hysteresis:
+            state.overflows = 0
+        if state.steps_at_scale >= self.loss_scale_window:
+            state.loss_scale, state.steps_at_scale, state.overflows = state.loss_scale * 2, 0, 0
 
 
 def has_diverged(loss: float, state: TrainState) -> bool:
     """Far worse than the untrained model was on the training data, or no number at all."""
     start = state.start_sample_loss
     return not loss <= max(1.5 * start, start + 2)
+
+
+def was_hardly_trained(state: TrainState) -> bool:
+    """Most updates were skipped. In fp16 a run may need its first steps to find its scale."""
+    return state.skipped_steps >= (state.step if state.loss_scale else state.step // 2 + 1)
 
 
 def count_step(state: TrainState, loss: float, skipped: bool, most_bad: int) -> None:

@@ -3,7 +3,6 @@
 import json
 import math
 import pickle
-import shutil
 import textwrap
 import time
 from io import BytesIO
@@ -16,10 +15,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from trainer.files import replace_file, sync
+from config.files import replace_file, sync
 
 Metrics = dict[str, Any]
-METRICS_FILE = "metrics.jsonl"
+METRICS_FILE, DISCARDED_FILE = "metrics.jsonl", "metrics.discarded.jsonl"
 TEXT = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
 
 
@@ -41,9 +40,14 @@ class History:
         self.evaluations: list[Metrics] = []
 
     def restart_with(self, lines: list[Metrics]) -> None:
-        """Make these the whole history: a resume drops the steps that it is about to repeat."""
+        """Make these the history. The steps that are about to be repeated go to another file."""
+        last = lines[-1]["step"] if lines else -1
+        if discarded := [line for line in read_metrics(self.folder) if line["step"] > last]:
+            with (self.folder / DISCARDED_FILE).open("ab") as file:
+                file.write(b"".join(map(_as_json, discarded)))
         replace_file(self.folder / METRICS_FILE, b"".join(map(_as_json, lines)))
-        shutil.rmtree(self.events.parent, ignore_errors=True)
+        for stale in self.events.parent.glob("events.out.tfevents.*.llamatrain"):
+            stale.unlink()
         self.events.parent.mkdir(exist_ok=True)
         header = Event(wall_time=time.time(), file_version="brain.Event:2")
         self.events.write_bytes(_as_records([header, *map(_as_event, lines)]))

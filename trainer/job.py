@@ -9,6 +9,7 @@ from config.deepspeed_file import DeepSpeedFile
 from data.splits import Splits
 from model.llama import Llama
 from model.weights import Weights
+from optim.schedules import Schedule
 from trainer.memory import Setup
 from trainer.ranks import Ranks
 from trainer.run_folder import RunFolder
@@ -23,6 +24,7 @@ class Job:
     args: RunArguments
     run: RunRecord
     setup: Setup
+    schedule: Schedule
     model: Llama  # On the meta device; the trainer fills it from `weights`.
     weights: Weights
     released: set[str]  # Parameters that were frozen in earlier steps.

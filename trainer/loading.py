@@ -1,7 +1,9 @@
 """Opening a model with its tokenizer: what training and the verbs share."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerFast
@@ -9,17 +11,24 @@ from transformers import PreTrainedTokenizerFast
 from config.arguments import DataArguments, ModelArguments, RunArguments
 from config.errors import UserError
 from config.logs import log
-from data.chat_template import end_of_turn, prepare_tokenizer
+from data.chat_template import end_of_turn, learnt_tokens, prepare_tokenizer, template_tokens
 from data.corpus import Corpus
 from data.tokenizer import check_extends, load_tokenizer
 from model.config import LlamaConfig
 from model.formats.adapter import ADAPTER_CONFIG, AdapterSource
 from model.formats.meta import PARAMS, MetaSource
-from model.formats.source import ModelSource
+from model.formats.source import ModelFiles, ModelSource
 from model.llama import Llama
 from model.weights import empty_model, fill
 from trainer.checkpoint import STATE_FILE, Checkpoint, best_of
-from trainer.store import readable_checkpoints
+from trainer.store import find_checkpoints
+
+
+class NewTokens(NamedTuple):
+    """Tokens whose rows the source has not learnt."""
+
+    added: range = range(0)  # Its tokenizer lacks them, though it may have spare rows.
+    unused: Collection[str] = ()  # The template's, where it was never trained on chats with them.
 
 
 def find_checkpoint(name: str) -> Checkpoint | None:
@@ -27,7 +36,12 @@ def find_checkpoint(name: str) -> Checkpoint | None:
     path = Path(name).expanduser()
     if (path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file():
         return Checkpoint.open(path) if (path / STATE_FILE).is_file() else None
-    return best_of(readable_checkpoints(path)) if path.is_dir() else None
+    if not path.is_dir():
+        return None
+    found = find_checkpoints(path)
+    for fault in found.damaged.values():
+        log.warning("%s", fault)
+    return best_of(found.own)
 
 
 def open_source(args: ModelArguments) -> ModelSource:
@@ -37,21 +51,22 @@ def open_source(args: ModelArguments) -> ModelSource:
         )
     if checkpoint := find_checkpoint(args.source):
         checkpoint.verify([name for name in checkpoint.files if name.endswith(".safetensors")])
+        log.info("Checkpoint: %s, of step %d", checkpoint.path.resolve(), checkpoint.state.step)
     return open_folder(str(checkpoint.path) if checkpoint else args.source, args)
 
 
 def open_folder(name: str, args: ModelArguments) -> ModelSource:
-    def has(file: str) -> bool:
-        return Path(name, file).expanduser().is_file()
-
-    if has(ADAPTER_CONFIG):
-        return AdapterSource(name, args, lambda base: open_source(ModelArguments(source=base)))
-    return (MetaSource if has(PARAMS) and not has("config.json") else ModelSource)(name, args)
+    files = ModelFiles(name)
+    # A model on the hub is not asked for more files than it takes to tell what it is.
+    if (files.is_local or not files.find("config.json")) and files.find(ADAPTER_CONFIG):
+        return AdapterSource(files, args, lambda base: open_source(ModelArguments(source=base)))
+    is_meta = files.is_local and files.find(PARAMS) and not files.find("config.json")
+    return (MetaSource if is_meta else ModelSource)(files, args)
 
 
 def open_tokenizer(
     args: DataArguments, source: ModelSource | None, corpus: Corpus | None, chats: bool
-) -> PreTrainedTokenizerFast:
+) -> tuple[PreTrainedTokenizerFast, NewTokens]:
     own = load_tokenizer(name) if source and (name := source.tokenizer_name) else None
     if args.tokenizer or not source:
         tokenizer = load_tokenizer(args.tokenizer or "bytes", corpus)
@@ -61,7 +76,27 @@ def open_tokenizer(
         tokenizer = own
     if own is not None and own is not tokenizer:
         tokenizer = tokenizer if check_extends(tokenizer, own) else own
+    if not source:
+        prepare_tokenizer(tokenizer, args, chats)
+        return tokenizer, NewTokens()
+    own = tokenizer if own is None else own
+    known = min(vocabulary_size(own), source.config.vocab_size)
+    learnt = learnt_tokens(own, source.stop_ids) if chats else set()
     prepare_tokenizer(tokenizer, args, chats)
+    unused = sorted(template_tokens(tokenizer) - learnt) if chats else []
+    return tokenizer, NewTokens(range(known, vocabulary_size(tokenizer)), unused)
+
+
+def tokenizer_for_use(
+    args: DataArguments, source: ModelSource, corpus: Corpus | None = None, chats: bool = False
+) -> PreTrainedTokenizerFast:
+    """For a model that is not about to be trained."""
+    tokenizer, new = open_tokenizer(args, source, corpus, chats)
+    if new.added:
+        raise UserError(
+            f"the tokenizer has {new.added.stop:,} tokens, but {source.name} has only "
+            f"{new.added.start:,}; check --data.tokenizer and --data.chat_template"
+        )
     return tokenizer
 
 
@@ -94,22 +129,8 @@ def require_head(source: ModelSource, reward: bool) -> None:
         raise UserError(f"--model.source {source.name} is {kind}")
 
 
-def check_vocabulary(source: ModelSource, tokenizer: PreTrainedTokenizerFast) -> None:
-    if (tokens := vocabulary_size(tokenizer)) > source.config.vocab_size:
-        raise UserError(
-            f"the tokenizer has {tokens:,} tokens, but {source.name} has only "
-            f"{source.config.vocab_size:,}; check --data.tokenizer and --data.chat_template"
-        )
-
-
-def load_model(
-    source: ModelSource,
-    tokenizer: PreTrainedTokenizerFast,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> Llama:
+def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Llama:
     """A model for use, not for training."""
-    check_vocabulary(source, tokenizer)
     stored = source.tensors()
     return fill(empty_model(source.config), lambda name, _: stored(name), device, dtype).eval()
 

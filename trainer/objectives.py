@@ -1,5 +1,6 @@
 """What is minimised. An objective gives sums and a count; the trainer divides, once for a step."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,11 @@ from torch.nn.functional import logsigmoid
 
 from config.logs import log
 from data.examples import Examples, Indices
+from model.weights import empty_model, extended, fill
 from trainer.evaluation import per_document
+from trainer.hardware import DTYPES
 from trainer.job import Job
+from trainer.loading import open_source
 from trainer.ranks import Ranks
 
 REFERENCE_FILE = "reference.safetensors"
@@ -60,13 +64,20 @@ class Dpo(Reward):
     def __init__(self, job: Job, module: nn.Module) -> None:
         super().__init__(job.ranks)
         self.beta = job.args.dpo.beta
-        if start := job.folder.start:  # The weights have moved on, so these can only be read.
-            self.reference = load_file(start.path / REFERENCE_FILE)
-            return
-        log.info("Measuring the source model's log-probabilities, once")
         splits, size = (job.data.train, job.data.eval), job.args.train.micro_batch_size or 1
-        keys = np.concatenate([split.checksums for split in splits])
-        values = np.concatenate([per_document(module, split, size, job.ranks) for split in splits])
+        keys, ranks = np.concatenate([split.checksums for split in splits]), job.ranks
+        if start := job.folder.start:
+            self.reference = load_file(start.path / REFERENCE_FILE)
+            if np.isin(keys, self.reference["checksums"]).all():
+                return
+            # A branch on other examples. Its weights have moved on, so each rank loads the source.
+            source, model = open_source(job.args.model), empty_model(job.model.config)
+            added = range(source.config.vocab_size, model.config.vocab_size)
+            weights = extended(source.tensors(), job.args.seed, added)
+            module = fill(model, weights, ranks.device, DTYPES[job.args.train.precision])
+            ranks = replace(ranks, tensor=1, sequence=1)
+        log.info("Measuring the source model's log-probabilities, once")
+        values = np.concatenate([per_document(module, split, size, ranks) for split in splits])
         order = np.argsort(keys, kind="stable")
         self.reference = {"checksums": keys[order], "log_probabilities": values[order]}
 

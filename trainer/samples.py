@@ -14,11 +14,14 @@ OPTION, TEMPERATURE = "--train.sample_prompt", 0.6
 
 
 class Samples:
-    def __init__(self, args: RunArguments, writer: ModelWriter, chats: bool) -> None:
+    def __init__(
+        self, args: RunArguments, writer: ModelWriter, chats: bool, thinking: bool
+    ) -> None:
         self.prompts, self.writer, self.seed = args.train.sample_prompt or [], writer, args.seed
         self.speaker = Speaker(
             writer.tokenizer, writer.config, chats, args.data.special_tokens_in_text
         )
+        self.speaker.thinking = thinking
         self.ids = [self.speaker.encode(Prompt.of(OPTION, text)) for text in self.prompts]
         room = min(self.speaker.room(ids, OPTION) for ids in self.ids)
         self.sampling = Sampling(min(args.train.sample_tokens, room), TEMPERATURE)

@@ -21,7 +21,7 @@ from model.compiling import Compiler
 from model.weights import fill
 from optim.groups import build_optimizer, parameter_groups
 from optim.offload import Offload
-from optim.schedules import build_schedule, build_scheduler
+from optim.schedules import build_scheduler
 from trainer import guards
 from trainer.checkpoint import Checkpoint
 from trainer.evaluation import measure, training_sample
@@ -79,7 +79,7 @@ class SFTrainer:
             self.scaling.start(self.state)
         else:
             self.state.loss_scale = None
-        self.schedule = build_schedule(job.args.optim, job.run.steps)
+        self.schedule = job.schedule
         self.scheduler = build_scheduler(self.optimizer, self.schedule, self.state.step)
         self.saved_at = time.monotonic()
         self.objective = build_objective(job, self.module)
@@ -209,7 +209,7 @@ class SFTrainer:
     def save_if_sound(self, line: Metrics, leaving: bool) -> None:
         """A bad step may be one odd batch, so the training sample decides about the weights."""
         state = self.state
-        if state.skipped_steps == state.step == self.job.run.steps:
+        if self.finished and guards.was_hardly_trained(state):
             raise guards.failure(state, math.nan, skipped=True)
         if "sample_loss" in line or state.bad_streak:
             loss = line["sample_loss"] if "sample_loss" in line else self.sample_loss()

@@ -17,6 +17,7 @@ class Speaker:
     ) -> None:
         """With `special`, plain text may spell special tokens."""
         self.encoder, self.config, self.chat = Encoder(tokenizer, special), config, chat
+        self.thinking = True
         self._decode = tokenizer.backend_tokenizer.decode
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -26,7 +27,7 @@ class Speaker:
                 "template, and no --raw"
             )
         if self.chat:
-            return self.encoder.chat_prompt(prompt.messages)
+            return self.encoder.chat_prompt(prompt.messages, self.thinking)
         return self.encoder.text_prompt(prompt.messages[0]["content"])
 
     def room(self, ids: Sequence[int], where: str) -> int:

@@ -1,9 +1,14 @@
 """What a checkpoint's state.json says: which run it belongs to, and how far that had come."""
 
+import base64
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
-FORMAT_VERSION = 1
+import numpy as np
+from numpy.typing import NDArray
+
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class RunRecord:
     layout: Layout
     data_fingerprint: dict[str, str]  # Of the train and the eval examples.
     source_fingerprint: str | None
+    id: str  # Its checkpoints have the same.
+    given: list[str]  # The options that its first command set. The others keep their values.
+    held_out: str | None  # As `pack_rows` writes them.
+    architecture: dict[str, Any]  # What a config.json says and no weight's shape does.
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> "RunRecord":
@@ -63,7 +72,18 @@ class TrainState:
     bad_streak: int = 0
     loss_scale: float | None = None
     steps_at_scale: int = 0
+    overflows: int = 0  # Since the loss scale last grew.
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> "TrainState":
-        return cls(**{name: raw[name] for name in cls.__dataclass_fields__})
+        """A field that is newer than the file has its default."""
+        return cls(**{name: raw[name] for name in cls.__dataclass_fields__ if name in raw})
+
+
+def pack_rows(rows: NDArray[np.int64]) -> str:
+    gaps = np.diff(rows, prepend=0).astype("<i8")
+    return base64.b64encode(zlib.compress(gaps.tobytes())).decode()
+
+
+def unpack_rows(packed: str) -> NDArray[np.int64]:
+    return np.frombuffer(zlib.decompress(base64.b64decode(packed)), "<i8").cumsum()

@@ -2,49 +2,65 @@
 
 import os
 import re
+import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from config.errors import UserError
+from config.files import checksum, sync
 from config.logs import log
 from trainer.checkpoint import STATE_FILE, Checkpoint, DamagedError, best_of
-from trainer.files import checksum, sync
+from trainer.lock import FolderLock
 from trainer.ranks import Ranks
+from trainer.run_file import read_run_file
 from trainer.state import RunRecord, TrainState
 
+T = TypeVar("T")
 PARTIAL, DAMAGED = ".partial-", "damaged-"
 OUR_NAME = re.compile(r"step-\d+(_loss-[\d.]+)?")
+OUR_DRAFT = re.compile(rf"{PARTIAL}(step-\d+.*|base|[0-9a-f]{{16}})")
+LINKS = ("best", "latest")
 
 
-def checkpoint_folders(run: Path) -> list[Path]:
-    """A folder that was renamed by hand is still a checkpoint."""
-    entries = (p for p in sorted(run.iterdir()) if p.is_dir() and not p.is_symlink())
-    return [
-        path
-        for path in entries
-        if OUR_NAME.fullmatch(path.name)
-        or ((path / STATE_FILE).exists() and not path.name.startswith((".", DAMAGED)))
-    ]
+class Found(NamedTuple):
+    own: list[Checkpoint]  # By step.
+    damaged: dict[Path, str]
 
 
-def readable_checkpoints(run: Path) -> list[Checkpoint]:
-    found = []
-    for path in checkpoint_folders(run):
-        with suppress(DamagedError):
-            found.append(Checkpoint.open(path))
-    return sorted(found, key=lambda checkpoint: checkpoint.state.step)
+def find_checkpoints(folder: Path) -> Found:
+    """One that was renamed by hand is still the run's; one that came from another run is not."""
+    run, found = read_run_file(folder), Found([], {})
+    for path in sorted(folder.iterdir()):
+        if path.is_symlink() or not path.is_dir() or path.name.startswith((".", DAMAGED)):
+            continue
+        try:
+            checkpoint = Checkpoint.open(path)
+        except DamagedError as error:
+            if OUR_NAME.fullmatch(path.name):
+                found.damaged[path] = str(error)
+            continue
+        if run and checkpoint.run.id != run["id"]:
+            log.warning("%s is another run's checkpoint, and is left alone", path)
+        else:
+            found.own.append(checkpoint)
+    found.own.sort(
+        key=lambda checkpoint: (checkpoint.state.step, checkpoint.path.name not in LINKS)
+    )
+    return found
 
 
 class CheckpointStore:
     """Every rank calls each method, and holds the same list. The first rank renames and deletes."""
 
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self.folder, self.ranks = folder, ranks
+    def __init__(self, folder: Path, ranks: Ranks, lock: FolderLock) -> None:
+        self.folder, self.ranks, self.lock = folder, ranks, lock
         self.checkpoints: list[Checkpoint] = []  # By step.
+        self.damaged: dict[Path, str] = {}
 
     @property
     def latest(self) -> Checkpoint | None:
@@ -54,16 +70,34 @@ class CheckpointStore:
     def best(self) -> Checkpoint | None:
         return best_of(self.checkpoints)
 
-    def recover(self) -> None:
-        """Find the checkpoints, setting damaged ones aside until the latest and best are sound."""
-        self.checkpoints = self.ranks.on_first(f"reading {self.folder}", self._scan)
+    def read(self) -> None:
+        """Find the checkpoints, passing over damaged ones until the latest and best are sound."""
+        self.checkpoints, self.damaged = self.ranks.on_first(
+            f"reading {self.folder}", lambda: find_checkpoints(self.folder)
+        )
         sound: list[Checkpoint | None] = [None]
         while unchecked := [c for c in (self.latest, self.best) if c and c not in sound]:
             try:
                 self.verify(unchecked[0])
                 sound.append(unchecked[0])
             except DamagedError as error:
-                self._drop_damaged(unchecked[0], error)
+                self.checkpoints.remove(unchecked[0])
+                self.damaged[unchecked[0].path] = str(error)
+
+    def write(self, doing: str, action: Callable[[], T]) -> T:
+        """Change the folder, on the first rank, if it is still the one that was opened."""
+
+        def checked() -> T:
+            self.lock.check()
+            return action()
+
+        return self.ranks.on_first(doing, checked)
+
+    def clear_up(self) -> None:
+        """Remove what a kill left, and set damaged checkpoints aside."""
+        renamed = self.write(f"clearing up {self.folder}", self._clear_up)
+        self.checkpoints = [replace(c, path=renamed.get(c.path, c.path)) for c in self.checkpoints]
+        self.damaged = {}
 
     def verify(self, checkpoint: Checkpoint) -> None:
         with self.ranks.together(f"reading {checkpoint.path}"):
@@ -74,16 +108,17 @@ class CheckpointStore:
         """A folder for all ranks to write into. It becomes a checkpoint if the block succeeds."""
         loss = "" if state.eval_loss is None else f"_loss-{state.eval_loss:.4f}"
         path = self.folder / f"step-{state.step:06d}{loss}"
-        draft, doing = path.with_name(PARTIAL + path.name), f"saving {path}"
+        own = self.ranks.gather(secrets.token_hex(4))[0]
+        draft, doing = path.with_name(f"{PARTIAL}{path.name}-{own}"), f"saving {path}"
         try:
-            self.ranks.on_first(doing, draft.mkdir)
+            self.write(doing, draft.mkdir)
             yield draft
             checkpoint = Checkpoint(path, replace(state), run, self._flush(draft, doing))
-            self.ranks.on_first(doing, lambda: self._publish(checkpoint, draft))
+            self.write(doing, lambda: self._publish(checkpoint, draft))
         finally:
             if self.ranks.is_first:
                 shutil.rmtree(draft, ignore_errors=True)
-        self.checkpoints.append(checkpoint)
+        self.checkpoints = sorted([*self.checkpoints, checkpoint], key=lambda c: c.state.step)
 
     def take_copy(self, checkpoint: Checkpoint) -> None:
         with self.writing(checkpoint.state, checkpoint.run) as draft:
@@ -98,7 +133,7 @@ class CheckpointStore:
         ours = [c for c in self.checkpoints if OUR_NAME.fullmatch(c.path.name)]
         stale = [c for c in ours[:-keep_last] if c is not self.best]
         self.checkpoints = [c for c in self.checkpoints if c not in stale]
-        self.ranks.on_first(f"pruning {self.folder}", lambda: self._tidy(stale))
+        self.write(f"pruning {self.folder}", lambda: self._tidy(stale))
 
     def check_room(self, each: int, more: int, offloaded: int) -> None:
         def check() -> None:
@@ -113,27 +148,15 @@ class CheckpointStore:
 
         self.ranks.on_first(f"measuring {self.folder}", check)
 
-    def _scan(self) -> list[Checkpoint]:
-        for draft in self.folder.glob(f"{PARTIAL}*"):
+    def _clear_up(self) -> dict[Path, Path]:
+        for draft in [path for path in self.folder.iterdir() if OUR_DRAFT.fullmatch(path.name)]:
             shutil.rmtree(draft)
-        for link in (self.folder / "best", self.folder / "latest"):
-            if link.is_dir() and not link.is_symlink():  # As `scp -r` leaves it. It would go stale.
-                _rename_uniquely(link, f"copy-of-{link.name}")
-        for path in checkpoint_folders(self.folder):
-            try:
-                Checkpoint.open(path)
-            except DamagedError as error:
-                self._set_aside(path, error)
-        return readable_checkpoints(self.folder)
-
-    def _drop_damaged(self, checkpoint: Checkpoint, error: DamagedError) -> None:
-        self.checkpoints.remove(checkpoint)
-        path = checkpoint.path
-        self.ranks.on_first(f"renaming {path}", lambda: self._set_aside(path, error))
-
-    def _set_aside(self, path: Path, error: DamagedError) -> None:
-        aside = _rename_uniquely(path, DAMAGED + path.name)
-        log.warning("%s. It is set aside as %s", error, aside)
+        for path, fault in self.damaged.items():
+            aside = _rename_uniquely(path, DAMAGED + path.name)
+            log.warning("%s. It is set aside as %s", fault, aside.name)
+        # As `scp -r` leaves them. They would go stale.
+        copies = [c.path for c in self.checkpoints if c.path.name in LINKS]
+        return {path: _rename_uniquely(path, f"copy-of-{path.name}") for path in copies}
 
     def _flush(self, draft: Path, doing: str) -> dict[str, dict[str, int | str]]:
         """Flush and checksum the files, each rank its share."""
@@ -158,8 +181,10 @@ class CheckpointStore:
         sync(self.folder)
 
     def _tidy(self, stale: list[Checkpoint]) -> None:
-        for name, target in (("best", self.best), ("latest", self.latest)):
+        for name, target in zip(LINKS, (self.best, self.latest), strict=True):
             link, draft = self.folder / name, self.folder / f".{name}.link"
+            if link.exists() and not link.is_symlink():  # The user's own.
+                continue
             # The links are for people. Some file systems have none.
             with suppress(OSError):
                 draft.unlink(missing_ok=True)
@@ -175,6 +200,6 @@ class CheckpointStore:
                 shutil.rmtree(doomed)
 
 
-def _rename_uniquely(path: Path, name: str) -> str:
+def _rename_uniquely(path: Path, name: str) -> Path:
     names = (f"{name}.{number}" if number else name for number in count())
-    return path.rename(next(p for p in map(path.with_name, names) if not p.exists())).name
+    return path.rename(next(p for p in map(path.with_name, names) if not p.exists()))

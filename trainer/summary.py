@@ -3,9 +3,10 @@
 import math
 import os
 import shlex
+from contextlib import suppress
 
 from config.logs import log
-from data.summary import cautions, describe
+from data.summary import account, cautions, describe
 from trainer.history import read_metrics
 from trainer.job import Job
 from trainer.state import TrainState
@@ -36,6 +37,8 @@ def overview(job: Job) -> dict[str, str]:
 def open_run(job: Job) -> None:
     for name, text in overview(job).items():
         log.info("%-7s %s", name, text)
+    for line in account(job.data):
+        log.info("%s", line)
     for note in cautions(job.data):
         log.warning("%s", note)
     if start := job.folder.start:
@@ -68,7 +71,8 @@ def close_run(job: Job, state: TrainState, finished: bool, stop: Stop | None, ve
     for line in read_metrics(folder.path) if job.ranks.is_first else []:
         for sample in line.get("samples", []) if line["step"] == best.state.step else []:
             log.info("Its sample for the prompt %r:", sample["prompt"])
-            print(sample["reply"], flush=True)
+            with suppress(OSError):  # Nobody is reading.
+                print(sample["reply"], flush=True)
     name, rest = "generate", " --prompt 'Hello'"
     if job.model.config.reward:
         name, rest = "score", " --data.eval FILE"

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from config.arguments import LoraArguments
+from config.files import RUN_FILE
 from model.config import LlamaConfig
 from model.formats.adapter import BASE_FOLDER, AdapterSource, write_adapter
 from model.formats.config_json import config_as_json, write_config
@@ -19,7 +20,7 @@ from model.formats.source import ModelSource
 from model.formats.tensors import write_tensors
 from model.weights import shapes_of
 from trainer.checkpoint import STATE_FILE
-from trainer.run_folder import RUN_FILE
+from trainer.loading import stop_ids
 
 Tensors = Iterable[tuple[str, Tensor]]
 
@@ -31,6 +32,17 @@ class ModelWriter:
     config: LlamaConfig
     tokenizer: PreTrainedTokenizerFast
     stop_ids: list[int]
+    sampling: dict[str, Any]
+
+    @staticmethod
+    def of(
+        config: LlamaConfig,
+        tokenizer: PreTrainedTokenizerFast,
+        source: ModelSource | None,
+        chats: bool,
+    ) -> "ModelWriter":
+        stops = stop_ids(tokenizer, source, chats)
+        return ModelWriter(config, tokenizer, stops, source.sampling if source else {})
 
     def prepare(self, resuming: bool) -> None:
         """Write what all of a run's checkpoints share."""
@@ -38,7 +50,13 @@ class ModelWriter:
     def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
         self.write_tokenizer(folder)
         write_config(folder, self.config, dtype, self._token_ids())
+        self._write_generation_config(folder)
         write_tensors(folder, shapes_of(self.config), weights, dtype)
+
+    def _write_generation_config(self, folder: Path) -> None:
+        if not self.config.reward:
+            text = json.dumps(self.sampling | self._token_ids(), indent=2)
+            (folder / "generation_config.json").write_text(text + "\n")
 
     def _token_ids(self) -> dict[str, Any]:
         return {
@@ -66,7 +84,7 @@ class AdapterWriter(ModelWriter):
 
     args: LoraArguments
     base: ModelSource
-    fingerprint: str
+    hashes: dict[str, str]
     kept_at: Path | None  # Where the run keeps the base, if it does.
 
     @classmethod
@@ -80,8 +98,12 @@ class AdapterWriter(ModelWriter):
         kept_at = (
             run / BASE_FOLDER if in_a_run or own_rope or not base.is_transformers_folder else None
         )
-        facts = args, base, base.tensors().fingerprint(), kept_at
-        return cls(config, whole.tokenizer, whole.stop_ids, *facts)
+        hashes = {
+            "fingerprint": base.tensors().fingerprint(),
+            "checksum": base.tensors().checksum(),
+        }
+        facts = args, base, hashes, kept_at
+        return cls(config, whole.tokenizer, whole.stop_ids, whole.sampling, *facts)
 
     def prepare(self, resuming: bool) -> None:
         if not self.kept_at or (resuming and self.kept_at.exists()):
@@ -92,14 +114,15 @@ class AdapterWriter(ModelWriter):
         own = self.base.config
         config = replace(self.config, vocab_size=own.vocab_size, reward=own.reward)
         write_config(draft, config, torch.float32, self._token_ids())
+        self._write_generation_config(draft)
         shutil.rmtree(self.kept_at, ignore_errors=True)  # Of a start that saved nothing.
         draft.rename(self.kept_at)
 
     def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
         self.write_tokenizer(folder)
-        (folder / "generation_config.json").write_text(json.dumps(self._token_ids(), indent=2))
+        self._write_generation_config(folder)
         record = {
-            "fingerprint": self.fingerprint,
+            **self.hashes,
             "in_run": bool(self.kept_at),
             "config": config_as_json(self.config, dtype, self._token_ids()),
         }

@@ -6,21 +6,21 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from config.deepspeed_import import deepspeed
+from config.errors import UserError
 from optim.parts import Part
 from trainer.files import torch_save
 
-os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-with redirect_stdout(sys.stderr):  # Its logger keeps the stream that it finds at import.
-    import deepspeed
-    from deepspeed import utils
-    from deepspeed.module_inject.layers import ColumnParallel as ColumnParallel
-    from deepspeed.module_inject.layers import RowParallel as RowParallel
-    from deepspeed.sequence.layer import DistributedAttention as DistributedAttention
+utils = deepspeed.utils
+ColumnParallel = deepspeed.module_inject.layers.ColumnParallel
+RowParallel = deepspeed.module_inject.layers.RowParallel
+DistributedAttention = import_module("deepspeed.sequence.layer").DistributedAttention
 
 # This op is compiled on first use on a CPU: half a minute, and an error with no compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -28,8 +28,12 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 utils.logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
 
 
-def supports_fp16() -> bool:
-    return bool(deepspeed.get_accelerator().is_fp16_supported())
+def refuse_slow_fp16(stage: int) -> None:
+    if not deepspeed.get_accelerator().is_fp16_supported():
+        raise UserError(
+            f"--train.precision is fp16, which DeepSpeed's ZeRO-{stage} cannot do on this "
+            "device (fp16.enabled in a DeepSpeed file asks for it too); use bf16 or fp32"
+        )
 
 
 class Partitioner:

@@ -13,10 +13,10 @@ from config.arguments import LoraArguments, ModelArguments
 from config.errors import UserError
 from model.config import LlamaConfig
 from model.formats.config_json import read_config
-from model.formats.source import ModelSource
-from model.formats.tensors import EMBEDDING, HEAD, StoredTensors
+from model.formats.source import ModelFiles, ModelSource
+from model.formats.tensors import StoredTensors
 from model.lora import LINEAR_LAYERS, lora_targets, peft_config
-from model.weights import Stored, empty_model
+from model.weights import EMBEDDING, HEAD, Stored, empty_model
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_FILE, BASE_FOLDER = "base.json", "base"
@@ -56,17 +56,24 @@ class Adapted:
     def fingerprint(self) -> str:
         return self.base.fingerprint() + self.adapter.fingerprint()
 
+    def checksum(self) -> str:
+        return self.base.checksum() + self.adapter.checksum()
+
 
 class AdapterSource(ModelSource):
     def __init__(
-        self, name: str, args: ModelArguments, open_base: Callable[[str], ModelSource]
+        self, files: ModelFiles, args: ModelArguments, open_base: Callable[[str], ModelSource]
     ) -> None:
         self._open_base = open_base
-        super().__init__(name, args)
+        super().__init__(files, args)
 
     @property
     def stop_ids(self) -> list[int]:
         return super().stop_ids or self.base.stop_ids
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return super().sampling or self.base.sampling
 
     @property
     def tokenizer_name(self) -> str | None:
@@ -79,11 +86,16 @@ class AdapterSource(ModelSource):
     def tensors(self) -> Adapted:
         """With the adapter merged in."""
         base, adapter = self.base.tensors(), self._adapter()
-        recorded = self._json(BASE_FILE).get("fingerprint")
-        if recorded and recorded != base.fingerprint():
+        recorded = self.files.json(BASE_FILE)
+        if "fingerprint" in recorded and recorded["fingerprint"] != base.fingerprint():
             raise UserError(
                 f"the adapter {self.name} was trained on another base than {self.base.name}; "
                 "give its own with --model.base"
+            )
+        if "checksum" in recorded and recorded["checksum"] != base.checksum():
+            raise UserError(
+                f"{self.base.name}, the base of the adapter {self.name}, is damaged or was "
+                "changed: it fails its checksum. Give a sound copy with --model.base"
             )
         shapes = {name: tuple(p.shape) for name, p in empty_model(self.config).named_parameters()}
         shapes.setdefault(HEAD, shapes[EMBEDDING])
@@ -115,7 +127,7 @@ class AdapterSource(ModelSource):
         return replace(self.tensors(), scale=None)
 
     def _read_config(self, args: ModelArguments) -> LlamaConfig:
-        self._peft, ours = self._json(ADAPTER_CONFIG), self._json(BASE_FILE)
+        self._peft, ours = self.files.json(ADAPTER_CONFIG), self.files.json(BASE_FILE)
         variants = [key for key in VARIANTS if self._peft.get(key)]
         # PiSSA and its like change the base as they start.
         if (start := self._peft.get("init_lora_weights", True)) not in (True, False, "gaussian"):
@@ -134,7 +146,7 @@ class AdapterSource(ModelSource):
         except UserError as error:
             raise UserError(
                 f"the base of the adapter {self.name} is not usable at {args.base or recorded}; "
-                "say where it is with --model.base"
+                f"say where it is with --model.base ({error})"
             ) from error
         if ours:
             return read_config(ours["config"], self.name)
@@ -148,7 +160,9 @@ class AdapterSource(ModelSource):
         return replace(config, reward=config.reward or _key("score.weight") in shapes)
 
     def _adapter(self) -> StoredTensors:
-        return StoredTensors([Path(self.name, ADAPTER_WEIGHTS)], self.name)
+        if not (file := self.files.find(ADAPTER_WEIGHTS) or self.files.find("adapter_model.bin")):
+            raise UserError(f"the adapter {self.name} has no {ADAPTER_WEIGHTS}")
+        return StoredTensors([file], self.name)
 
 
 def write_adapter(
@@ -159,7 +173,7 @@ def write_adapter(
     base: str,
     record: dict[str, Any],
 ) -> None:
-    """`record`, for base.json, has the base's fingerprint and the adapted model's config."""
+    """`record`, for base.json, has the base's hashes and the adapted model's config."""
     stored = {_key(name): tensor.detach().cpu().contiguous() for name, tensor in tensors}
     if _key(EMBEDDING) in stored and config.tie_embeddings and not config.reward:
         stored[_key(HEAD)] = stored[_key(EMBEDDING)].clone()  # peft loads the two separately.

@@ -1,4 +1,4 @@
-"""transformers' config.json and generation_config.json."""
+"""transformers' config.json."""
 
 import json
 from pathlib import Path
@@ -80,8 +80,6 @@ def write_config(
 ) -> None:
     raw = config_as_json(config, dtype, token_ids)
     (folder / "config.json").write_text(json.dumps(raw, indent=2) + "\n")
-    if not config.reward:
-        (folder / "generation_config.json").write_text(json.dumps(token_ids, indent=2) + "\n")
 
 
 def config_as_json(

@@ -14,9 +14,10 @@ from config.arguments import ModelArguments
 from config.errors import UserError
 from model.config import LlamaConfig
 from model.formats.source import ModelSource
-from model.formats.tensors import EMBEDDING, HEAD, StoredTensors, write_tensors
+from model.formats.tensors import StoredTensors, write_tensors
 from model.rotary import from_interleaved
 from model.splitting import split_axis
+from model.weights import EMBEDDING, HEAD
 
 PARAMS = "params.json"
 WHOLE = {
@@ -99,7 +100,7 @@ class MetaSource(ModelSource):
 
     @property
     def tokenizer_name(self) -> str | None:
-        if self._file("tokenizer.json"):
+        if self.files.find("tokenizer.json"):
             return self.name
         # Meta's download puts it above the models. LLaMA 3's is no SentencePiece model.
         for folder in (Path(self.name), Path(self.name).resolve().parent):
@@ -116,7 +117,7 @@ class MetaSource(ModelSource):
 
     @cached_property
     def _params(self) -> dict[str, Any]:
-        params = {key: value for key, value in self._json(PARAMS).items() if value is not None}
+        params = {key: value for key, value in self.files.json(PARAMS).items() if value is not None}
         for key in ("n_kv_heads", "rope_theta", "rope_scaling_factor", "norm_eps", "max_seq_len"):
             if not isinstance(params.get(key, 0), int | float):
                 raise UserError(

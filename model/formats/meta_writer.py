@@ -9,10 +9,9 @@ import torch
 from config.errors import UserError
 from model.config import LlamaConfig
 from model.formats.meta import PARAMS, SCALED_ROPE, is_rotated, names_of
-from model.formats.tensors import EMBEDDING, HEAD
 from model.rotary import to_interleaved
 from model.splitting import split_axis
-from model.weights import Stored
+from model.weights import EMBEDDING, HEAD, Stored
 
 
 def write_meta(

@@ -3,37 +3,66 @@
 import difflib
 import json
 import os
-import re
 import shutil
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
 from config.arguments import ModelArguments
-from config.errors import UserError, first_line
+from config.errors import UserError
+from config.hub import HUB_NAME, hub_file
 from model.config import LlamaConfig
 from model.formats.config_json import read_config
-from model.formats.tensors import EMBEDDING, StoredTensors
-from model.weights import Stored
+from model.formats.tensors import StoredTensors
+from model.weights import EMBEDDING, Stored
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+NO_SAMPLING_SETTINGS = ("_token_id", "transformers_version", "_from_model_config")
+
+
+class ModelFiles:
+    """A model's folder, here or on the hub. Files are fetched as they are needed, so a refusal
+    comes before any large download."""
+
+    def __init__(self, name: str) -> None:
+        self.name = os.path.expanduser(name)
+        self.is_local = os.path.exists(self.name)
+        self._found: dict[str, Path | None] = {}
+        if not self.is_local and not HUB_NAME.fullmatch(name):
+            raise UserError(f"--model.source {name} does not exist")
+
+    def find(self, name: str) -> Path | None:
+        if self.is_local:
+            return path if (path := Path(self.name, name)).is_file() else None
+        if name not in self._found:
+            try:
+                self._found[name] = hub_file(self.name, name)
+            except UserError as error:
+                raise self.not_found(str(error)) from error
+        return self._found[name]
+
+    def json(self, name: str) -> dict[str, Any]:
+        file = self.find(name)
+        try:
+            return json.loads(file.read_text(encoding="utf-8-sig")) if file else {}
+        except (OSError, ValueError) as error:
+            raise UserError(f"{file} cannot be read: {error}") from error
+
+    def not_found(self, reason: str) -> UserError:
+        beside = map(str, Path(self.name).parent.glob("*/"))
+        if close := difflib.get_close_matches(self.name, list(beside), n=1, cutoff=0.8):
+            return UserError(f"--model.source {self.name} does not exist; did you mean {close[0]}?")
+        return UserError(f"--model.source {self.name} is no local path, and {reason}")
 
 
 class ModelSource:
-    """Files are fetched as they are needed, so a refusal comes before any large download."""
-
-    def __init__(self, name: str, args: ModelArguments) -> None:
-        self.name = os.path.expanduser(name)
+    def __init__(self, files: ModelFiles, args: ModelArguments) -> None:
+        self.files, self.name = files, files.name
         self.is_state_dict = os.path.isfile(self.name)
-        if not os.path.exists(self.name) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-            raise UserError(f"--model.source {name} does not exist")
         if self.name.lower().endswith(".gguf"):
             raise UserError(
-                f"--model.source {name} is for llama.cpp; name the run that it came from"
+                f"--model.source {self.name} is for llama.cpp; name the run that it came from"
             )
         self.config = self._read_config(args)
         self.stored_rope = self.config.rope_theta, self.config.rope_scaling
@@ -47,13 +76,19 @@ class ModelSource:
     @property
     def tokenizer_name(self) -> str | None:
         names = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")
-        return self.name if any(self._file(name) for name in names) else None
+        return self.name if any(self.files.find(name) for name in names) else None
 
     @property
     def stop_ids(self) -> list[int]:
-        ids = self._json("generation_config.json").get("eos_token_id")
-        ids = self._json("config.json").get("eos_token_id") if ids is None else ids
+        ids = self.files.json("generation_config.json").get("eos_token_id")
+        ids = self.files.json("config.json").get("eos_token_id") if ids is None else ids
         return [ids] if isinstance(ids, int) else ids or []
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """How its makers want it to generate."""
+        settings = self.files.json("generation_config.json")
+        return {k: v for k, v in settings.items() if not k.endswith(NO_SAMPLING_SETTINGS)}
 
     def tensors(self) -> Stored:
         self._stored.check(self.config)
@@ -61,7 +96,7 @@ class ModelSource:
 
     def link_into(self, folder: Path) -> None:
         """Give the weight files a second name, under which they outlive the first."""
-        index = (self._file(f"{name}.index.json") for name in WEIGHT_FILES)
+        index = (self.files.find(f"{name}.index.json") for name in WEIGHT_FILES)
         for file in [*self._stored.files, *filter(None, index)]:
             usual = WEIGHT_FILES[file.suffix != ".safetensors"]
             link = folder / (usual if self.is_state_dict else file.name)
@@ -76,12 +111,12 @@ class ModelSource:
         if self.is_state_dict:
             return StoredTensors([Path(self.name)], self.name)
         for name in WEIGHT_FILES:
-            if whole := self._file(name):
+            if whole := self.files.find(name):
                 return StoredTensors([whole], self.name)
             if shards := sorted(
-                set(self._json(f"{name}.index.json").get("weight_map", {}).values())
+                set(self.files.json(f"{name}.index.json").get("weight_map", {}).values())
             ):
-                files = {shard: self._file(shard) for shard in shards}
+                files = {shard: self.files.find(shard) for shard in shards}
                 if missing := [shard for shard, file in files.items() if not file]:
                     raise UserError(f"--model.source {self.name} lacks its shard {missing[0]}")
                 return StoredTensors(filter(None, files.values()), self.name)
@@ -90,8 +125,10 @@ class ModelSource:
     def _read_config(self, args: ModelArguments) -> LlamaConfig:
         if self.is_state_dict:
             return self._config_from_options(args)
-        if raw := self._json("config.json"):
+        if raw := self.files.json("config.json"):
             return read_config(raw, self.name)
+        if not self.files.is_local:
+            raise self.files.not_found("neither the hub nor its cache has such a model")
         raise UserError(f"--model.source {self.name} has no config.json, and no checkpoint")
 
     def _config_from_options(self, args: ModelArguments) -> LlamaConfig:
@@ -104,33 +141,3 @@ class ModelSource:
                 "--model.dim, --model.n_layers and --model.n_heads, or name its folder"
             )
         return LlamaConfig.from_arguments(args, self._stored.shapes[EMBEDDING][0], context=0)
-
-    def _json(self, name: str) -> dict[str, Any]:
-        file = self._file(name)
-        try:
-            return json.loads(file.read_text(encoding="utf-8-sig")) if file else {}
-        except (OSError, ValueError) as error:
-            raise UserError(f"{file} cannot be read: {error}") from error
-
-    def _file(self, name: str) -> Path | None:
-        if os.path.exists(self.name):
-            path = Path(self.name, name)
-            return path if path.is_file() else None
-        try:
-            return Path(hf_hub_download(self.name, name))
-        except (EntryNotFoundError, OSError, ValueError) as error:
-            # Offline, a file that the cache lacks looks the same as one that the model lacks.
-            absent = isinstance(error, EntryNotFoundError)
-            if absent and not (
-                name == "config.json" and isinstance(error, LocalEntryNotFoundError)
-            ):
-                return None
-            beside = map(str, Path(self.name).parent.glob("*/"))
-            if close := difflib.get_close_matches(self.name, list(beside), n=1, cutoff=0.8):
-                raise UserError(
-                    f"--model.source {self.name} does not exist; did you mean {close[0]}?"
-                ) from error
-            raise UserError(
-                f"--model.source {self.name} is no local path, and the hub did not give it: "
-                f"{first_line(error)} A gated model needs `hf auth login`."
-            ) from error

@@ -17,11 +17,10 @@ from torch import Tensor
 
 from config.errors import UserError, first_line
 from model.config import LlamaConfig
-from model.weights import shapes_of
+from model.weights import EMBEDDING, HEAD, shapes_of
 
 SHARD_BYTES = 5 * 10**9
 WRAPPERS = re.compile(r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
@@ -33,6 +32,7 @@ class StoredTensors:
         self.source, self.files = source, list(files)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._checksum = ""
         for file in self.files:
             try:
                 (self._add_safetensors if file.suffix == ".safetensors" else self._add_pickle)(file)
@@ -83,6 +83,16 @@ class StoredTensors:
             values = self(name).flatten()
             digest.update(values[:: max(len(values) // 61, 1)].float().numpy().tobytes())
         return digest.hexdigest()
+
+    def checksum(self) -> str:
+        """Of every value, in whatever files and type they are stored."""
+        if not self._checksum:
+            digest = xxhash.xxh3_128()
+            for name in sorted(self.shapes):
+                for block in self(name).flatten().split(2**20):
+                    digest.update(block.float().numpy())
+            self._checksum = digest.hexdigest()
+        return self._checksum
 
     def _add_safetensors(self, file: Path) -> None:
         with safe_open(file, "pt") as stored:

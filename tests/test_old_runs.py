@@ -1,0 +1,77 @@
+"""Runs that earlier versions stopped at step 2. Their files must never be written again."""
+
+import shutil
+
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    assert_same_curves,
+    assert_same_weights,
+    contents,
+    evaluate,
+    metrics,
+    ok,
+    refused,
+    state,
+    words,
+)
+from safetensors.torch import load_file
+
+FIXTURES = ROOT / "tests/fixtures"
+TRAIN = (
+    "train --model.dim 4 --model.n_layers 1 --model.n_heads 1 --model.ffn_dim 4 "
+    "--model.tie_embeddings --train.max_steps 4 --train.log_every 1 --train.precision fp32"
+)
+TEXTS = "--data.seq_len 16 --data.train", FIXTURES / "web.txt", FIXTURES / "domain.txt"
+
+
+@pytest.fixture
+def old(tmp_path):
+    return lambda name: shutil.copytree(FIXTURES / name, tmp_path / "old", symlinks=True)
+
+
+@pytest.mark.parametrize("name", ["v1-plain", "v1-zero2", "v1-zero3"])
+def test_checkpoints_of_each_path_resume(tmp_path, old, name):
+    command = TRAIN, "--data.train", FIXTURES / "chats.jsonl", "--output_dir"
+    assert "step-000002" in ok(*command, old(name)).err
+    ok(*command, tmp_path / "new")
+    assert_same_curves(tmp_path / "old", tmp_path / "new", 1e-5)
+    assert_same_weights(tmp_path / "old", tmp_path / "new", 1e-5)
+
+
+def test_a_run_keeps_its_split_and_the_defaults_that_it_started_with(tmp_path, old):
+    """The split by source and the defaults of a DeepSpeed file's optimizer are newer than it."""
+    run = old("v1-texts")
+    command = words(TRAIN, *TEXTS, "--deepspeed_config", FIXTURES / "ds.json", "--output_dir")
+    assert "another run" in refused(command, run, "--data.eval_fraction 0.3")
+    ok(command, run, "--train.stop_at_step 3")
+    ok(command, run)
+    assert_same_curves(run, FIXTURES / "v1-texts-unbroken", 1e-5)
+    assert state(run / "latest")["format_version"] == 2
+    assert evaluate(run, *TEXTS)["loss"] == pytest.approx(metrics(run)[-1]["eval_loss"], abs=1e-5)
+
+    ok(command, tmp_path / "new")
+    assert metrics(tmp_path / "new")[0]["eval_loss"] != metrics(run)[0]["eval_loss"]
+
+
+def test_a_run_whose_records_are_now_read_differently_goes_on_as_a_branch(tmp_path, old):
+    run, branch = old("v1-dpo"), tmp_path / "branch"
+    command = words(
+        *(TRAIN, "--task dpo --optim.lr 0.01 --data.train", FIXTURES / "pairs.jsonl"),
+        *("--model.source", FIXTURES / "v1-plain/step-000002", "--output_dir"),
+    )
+    before = contents(run)
+    message = refused(command, run)
+    assert "pairs.jsonl, line 4 on, have a stop token" in message
+    assert f"--resume_from {run}/step-000002" in message
+
+    for flags in ("--train.stop_at_step 3", ""):
+        ok(command, branch, "--resume_from", run / "step-000002", flags)
+    assert contents(run) == before
+    assert [line["step"] for line in metrics(branch)] == [0, 1, 2, 3, 4]
+    ok(command, tmp_path / "new")  # The reference is still the source, not step 2.
+    references = (load_file(f / "latest/reference.safetensors") for f in (branch, tmp_path / "new"))
+    torch.testing.assert_close(*(each["log_probabilities"] for each in references))
+    moments = torch.load(branch / "latest/checkpoint.pt")["optimizer_state_dict"]["state"]
+    assert {int(each["step"]) for each in moments.values()} == {4}
