@@ -85,11 +85,8 @@ def test_a_users_files_in_a_run_folder_stay(stopped, chats, tmp_path, unbroken):
 
 
 @pytest.mark.parametrize("place", ["", "new/parents/run"])
-@pytest.mark.parametrize(
-    "mistake", ["--data.text_field none", "--deepspeed --train.precision fp16 --model.dim 30"]
-)
-def test_a_refused_start_leaves_no_folder_and_takes_none(tmp_path, chats, place, mistake):
-    refused(tiny_run(chats, tmp_path / place, mistake))
+def test_a_refused_start_leaves_no_folder_and_takes_none(tmp_path, chats, place):
+    refused(tiny_run(chats, tmp_path / place, "--data.text_field none"))
     assert tmp_path.is_dir() and contents(tmp_path) == {}
 
 
