@@ -24,13 +24,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     from config.errors import UserError, reported
     from config.logs import start_logging
     from config.parsing import parse_arguments, without_local_rank
-    from config.process import as_process, restart_with_tuned_heap
+    from config.process import run_program
     from config.verbs import VERB_ARGUMENTS
 
     if argv is None:
-        if without_local_rank(sys.argv[1:])[:1] == ["train"]:
-            restart_with_tuned_heap()
-        return as_process(lambda: main(sys.argv[1:]))
+        trains = without_local_rank(sys.argv[1:])[:1] == ["train"]
+        return run_program(lambda: main(sys.argv[1:]), trains)
     prog = "llamatrain" if __package__ else "python cli.py"
     verb, *flags = without_local_rank(argv) or ["--help"]
     if verb in ("-h", "--help"):
@@ -46,8 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with reported():
         if verb not in VERBS:
             raise UserError(f"{verb} is not a verb; the verbs are {', '.join(VERBS)}")
-        own = VERB_ARGUMENTS[verb]()
-        args = parse_arguments(flags, f"{prog} {verb}", VERBS[verb], own, own.also_reads)
+        args, own = parse_arguments(flags, f"{prog} {verb}", VERBS[verb], VERB_ARGUMENTS[verb])
         import_module(f"commands.{verb}").run(args, own)
 
 

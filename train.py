@@ -1,75 +1,80 @@
 """Pretrain a new LLaMA, or fine-tune one. With no arguments, run the quick-start recipe."""
 
-import gc
 import sys
 from collections.abc import Sequence
 
-from config.arguments import RunArguments
-from config.deepspeed_file import DeepSpeedFile
-from config.defaults import rank_count
-from config.errors import UserError, reported
+from config.errors import reported
 from config.logs import start_logging
-from config.parsing import parse_arguments, without_local_rank
-from config.process import as_process, restart_with_tuned_heap
-from config.settling import settle
-from trainer.stops import StopWatch
+from config.parsing import parse_training
+from config.process import run_program, tune_allocator
+from trainer.signals import SignalHandler
 
 
 def main(
     argv: Sequence[str] | None = None, prog: str = "python train.py", verbs: str = "python cli.py"
 ) -> None:
+    """`prog` and `verbs` are how messages name this program, and the one that has the verbs."""
     start_logging()
     with reported():
-        flags = without_local_rank(sys.argv[1:] if argv is None else argv)
-        args = parse_arguments(flags or ["--config", "quickstart"], prog, __doc__)
-        if not args.data.train:
-            raise UserError(
-                "--data.train is missing: name a file, a folder or a hub data set. "
-                "For a first try with no data, use --config quickstart"
+        args = parse_training(argv, prog, __doc__)
+        signals = SignalHandler(args.train.time_limit_minutes)
+
+        # torch is imported only now, so that --help and a mistyped option are answered at once.
+        from model.build import build_model
+        from optim.schedules import build_schedule
+        from parallel.ranks import join_ranks
+        from runs.folder import RunFolder
+        from runs.resume import open_start, with_run_defaults
+        from runs.sinks import LossHistory, MetricsFile, TensorBoard, Terminal
+        from tasks import TASKS
+        from trainer.claim import claim_run
+        from trainer.data import load_data
+        from trainer.evaluation import Evaluator
+        from trainer.planning.hardware import Machine
+        from trainer.planning.plan import make_plan
+        from trainer.sft import SFTrainer
+        from trainer.summary import close_run
+
+        with join_ranks(args) as ranks, RunFolder.open(args, ranks) as run:
+            args = with_run_defaults(args, run)  # If the folder holds a run, this continues it.
+            task = TASKS[args.task](args)  # The records to read and the loss: lm, dpo, ...
+            with ranks.together("reading the model and the data"):
+                source = open_start(args.model, run.checkpoints.start)  # None for a new model.
+                vocabulary, data = load_data(args, task.records, source, run)
+                model = build_model(
+                    args, source, vocabulary, data.seq_len, task.head
+                )  # No weights yet.
+            plan = make_plan(args, model, data.sizes, Machine.of(ranks), run.earlier)
+            schedule = build_schedule(args.optim, plan.rates)  # Noam by default, through LambdaLR.
+            evaluator = Evaluator(args, task, model, data)  # The best eval loss is kept.
+            if not claim_run(run, args, model, data, plan):  # Up to here, nothing is written.
+                return
+
+            tune_allocator(plan.setup.device, plan.setup.stage)
+            sinks = [MetricsFile(run.path), LossHistory(run.path), TensorBoard(run.path)]
+            sinks += [Terminal(plan.rates.steps)]
+            trainer_class = SFTrainer  # Its checkpoints go through torch.save.
+            if plan.deepspeed:  # These go through the engine's. DeepSpeed takes seconds to import.
+                from trainer.deepspeed import DeepSpeedTrainer
+
+                trainer_class = DeepSpeedTrainer
+            trainer = trainer_class(
+                args.train,
+                args.optim,
+                model,
+                task,
+                schedule,
+                plan,
+                evaluator,
+                run.checkpoints,
+                sinks,
             )
-        deepspeed = settle(args, rank_count())
-        if exit_code := run(args, deepspeed, StopWatch(args.train.time_limit_minutes), verbs):
-            sys.exit(exit_code)
-
-
-def run(args: RunArguments, deepspeed: DeepSpeedFile | None, stops: StopWatch, verbs: str) -> int:
-    # torch is imported only now, so that --help and a mistyped option are answered at once.
-    from commands.report import report_on_run
-    from trainer import summary
-    from trainer.preparing import prepare_job
-    from trainer.ranks import join_ranks
-    from trainer.run_folder import RunFolder
-    from trainer.sft import SFTrainer
-
-    trainer_class = SFTrainer
-    if deepspeed:
-        from trainer.deepspeed_trainer import DeepSpeedTrainer
-
-        trainer_class = DeepSpeedTrainer
-
-    with join_ranks(bool(deepspeed), args.parallel) as ranks, RunFolder.open(args, ranks) as folder:
-        stop = None
-        while job := prepare_job(args, deepspeed, folder, ranks, stops):
-            summary.open_run(job)
-            trainer = trainer_class(job)
-            stop = trainer.train()
-            if stop or trainer.finished or trainer.state.step == args.train.stop_at_step:
-                if trainer.finished:
-                    folder.finish(job.run)
-                summary.close_run(job, trainer.state, trainer.finished, stop, verbs)
-                break
-            # It paused to release frozen weights, which takes a new optimizer: resume.
-            trainer.close()
-            del job, trainer
-            gc.collect()
-            folder.take_up_latest()
-        if ranks.is_first:
-            folder.lock.check()
-            report_on_run(folder.path)
-        ranks.gather(None)  # A launcher ends every rank as soon as one exits with an error code.
-    return stop.exit_code if stop else 0
+            task.prepare(data, trainer.source_model)
+            stop = trainer.train(task.loader(data.train, trainer.runner), signals)
+            close_run(run, model, trainer.state, trainer.finished, stop, verbs)
+    if stop:
+        sys.exit(stop.exit_code)
 
 
 if __name__ == "__main__":
-    restart_with_tuned_heap()
-    as_process(main)
+    run_program(main, trains=True)

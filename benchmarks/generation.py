@@ -8,12 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.works import SMOLLM
-from commands.talking import Talker
 from config.arguments import ModelArguments, RunArguments
 from config.verbs import GenerateArguments
-from data.prompts import read_prompts
-from data.rows import Columns
-from model.sampling import Sampling
+from data.records.prompts import read_prompts
+from data.records.rows import Columns
+from model.generation.sampling import Sampling
+from trainer.inference import open_generator
 
 TOKENS = 100
 
@@ -21,16 +21,11 @@ TOKENS = 100
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", help="as generate's --prompts")
-    talker = Talker(
-        RunArguments(model=ModelArguments(source=SMOLLM)), GenerateArguments(), raw=False
+    generator, load = open_generator(
+        RunArguments(model=ModelArguments(SMOLLM)), GenerateArguments()
     )
-    prompts = [
-        talker.encode(prompt) for prompt in read_prompts(parser.parse_args().prompts, Columns())
-    ]
-    source, reference = (
-        talker.source,
-        AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32),
-    )
+    prompts = [*map(generator.encode, read_prompts(parser.parse_args().prompts, Columns()))]
+    source, reference = load(), AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
 
     def ours(ids: list[int]) -> list[int]:
         return [token for _, token in source([ids], [0], Sampling(TOKENS))]

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.works import SMOLLM, Work
-from data.order import Order
-from data.tokenizer import load_tokenizer
+from data.loader import shuffled
+from data.tokens.tokenizer import load_tokenizer
 
 TEXT = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore").decode()
 
@@ -31,8 +31,7 @@ def make_inputs(work: Work, steps: int, data: Path | None, folder: Path) -> Inpu
     else:
         records = _records(work, count, data)
         ours = _write(folder / "records.jsonl", records)
-    order = Order(count, work.batch_size, seed=0)
-    ordered = [records[index] for step in range(steps) for index in order.step(step + 1)]
+    ordered = [records[index] for index in shuffled(count, seed=0, epoch=0)]
     model = _random_model(work, folder / "model") if work.shape else SMOLLM
     return Inputs(model, ours, _write(folder / "ordered.jsonl", ordered))
 

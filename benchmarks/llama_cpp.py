@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import measure
-from commands.talking import Talker
 from config.arguments import ModelArguments, RunArguments
 from config.verbs import GenerateArguments
-from data.prompts import Prompt, read_prompts
-from data.rows import Columns
-from model.sampling import Sampling
+from data.records.prompts import Prompt, read_prompts
+from data.records.rows import Columns
+from model.generation.sampling import Sampling
+from trainer.inference import open_generator
 
 Post = Callable[..., Any]
 
@@ -55,15 +55,16 @@ def compare(
     post: Post, source: str, prompts: list[Prompt], tokens: int
 ) -> Iterator[dict[str, bool]]:
     """For each prompt, what agrees; and whether our reply ended by itself."""
-    talker = Talker(
-        RunArguments(model=ModelArguments(source=source)), GenerateArguments(), raw=False
+    generator, load = open_generator(
+        RunArguments(model=ModelArguments(source)), GenerateArguments()
     )
+    generate = load()
     for prompt in prompts:
-        ids, text = talker.encode(prompt), prompt.messages[-1]["content"]
-        if talker.chat:
+        ids, text = generator.encode(prompt), prompt.messages[-1]["content"]
+        if generator.vocabulary.chats:
             text = post("apply-template", messages=prompt.messages)["prompt"]
-        most = min(tokens, talker.room(ids, prompt.where))
-        ours = [token for _, token in talker.source([ids], [0], Sampling(most))]
+        most = min(tokens, generator.room(ids, prompt.where))
+        ours = [token for _, token in generate([ids], [0], Sampling(most))]
         theirs = post("completion", prompt=text, temperature=0, n_predict=most, return_tokens=True)
         stopped = theirs["stop_type"] == "eos"
         yield {

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from config.process import NO_CRUMBS
+from config.process import SMALL_CACHES_OFF
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What llamatrain does to glibc's allocator, as an environment.
 OUR_HEAP = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "GLIBC_TUNABLES": NO_CRUMBS,
+    "GLIBC_TUNABLES": SMALL_CACHES_OFF,
 }
 
 

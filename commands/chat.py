@@ -7,26 +7,27 @@ from contextlib import suppress
 from importlib import import_module
 from itertools import count
 
-from commands.talking import USUAL_LENGTH, Talker
 from config.arguments import RunArguments
 from config.errors import UserError
 from config.logs import log
 from config.verbs import ChatArguments
-from data.messages import Message
-from data.prompts import Prompt
+from data.records.messages import Message
+from data.records.prompts import Prompt
+from model.generation.generator import USUAL_LENGTH, Generator
+from trainer.inference import open_generator
 
 WHERE = "the message"
 HELP = "/reset forgets the conversation. Ctrl-C cuts a reply short. /exit or Ctrl-D ends."
 
 
 def run(args: RunArguments, own: ChatArguments) -> None:
-    talker = Talker(args, own, raw=False)
-    if not talker.chat:
+    generator, load = open_generator(args, own)
+    if not generator.vocabulary.chats:
         raise UserError(
             f"--model.source {args.model.source} has no chat template, as it was not trained on "
             "chats; use generate, which continues a text"
         )
-    source, seeds = talker.source, count(args.seed)
+    source, seeds = load(), count(args.seed)
     history: list[Message] = []
     log.info(HELP)
     for line in _lines():
@@ -37,14 +38,16 @@ def run(args: RunArguments, own: ChatArguments) -> None:
             log.info(HELP)
             continue
         try:
-            messages, ids = _within_context(talker, [*history, {"role": "user", "content": line}])
-            talker.check_room(ids, WHERE)
+            messages, ids = _within_context(
+                generator, [*history, {"role": "user", "content": line}]
+            )
+            generator.check_room(ids, WHERE)
         except UserError as error:
             log.warning("%s", error)
             continue
         reply = ""
         with suppress(KeyboardInterrupt):
-            for text in talker.stream(source, ids, next(seeds), talker.sampling):
+            for text in generator.stream(source, ids, next(seeds)):
                 print(text, end="", flush=True)
                 reply += text
         print(flush=True)
@@ -60,11 +63,13 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _within_context(talker: Talker, messages: list[Message]) -> tuple[list[Message], list[int]]:
+def _within_context(
+    generator: Generator, messages: list[Message]
+) -> tuple[list[Message], list[int]]:
     """Forget the oldest turns, as far as a reply needs their room."""
-    context = talker.config.usable_context
-    limit = context - min(talker.own.max_new_tokens or USUAL_LENGTH, context // 2)
-    while 0 < limit < len(talker.encode(Prompt(WHERE, messages))) and len(messages) > 1:
+    context = generator.config.usable_context
+    limit = context - min(generator.args.max_new_tokens or USUAL_LENGTH, context // 2)
+    while 0 < limit < len(generator.encode(Prompt(WHERE, messages))) and len(messages) > 1:
         log.info("The oldest turn is forgotten, to stay within the model's context.")
         messages = messages[2:]
-    return messages, talker.encode(Prompt(WHERE, messages))
+    return messages, generator.encode(Prompt(WHERE, messages))

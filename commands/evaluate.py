@@ -2,29 +2,19 @@
 
 import json
 
-from commands.measuring import set_up
 from config.arguments import RunArguments
-from config.errors import UserError
 from config.verbs import EvaluateArguments
-from data.byte_counts import other_units, scored_bytes
-from trainer.evaluation import measure
-from trainer.loading import open_source, require_head
-from trainer.objectives import Objective, Reward
+from runs.sources import open_source
+from tasks import task_to_measure
+from trainer.inference import load_runner, open_examples
 
 
 def run(args: RunArguments, own: EvaluateArguments) -> None:
-    if args.task == "dpo":
-        raise UserError("--task dpo is evaluated in its run only, where the reference is known")
     source = open_source(args.model)
-    if args.task == "reward":
-        require_head(source, reward=True)
-    bench, tokenizer = set_up(args, source, pairs=source.config.reward)
-    objective = (Reward if source.config.reward else Objective)(bench.ranks)
-    found = measure(objective, *bench)
-    if source.config.reward:
-        found["pairs"] = len(bench.examples)
-    else:
-        found |= other_units(found["loss"], bench.examples, scored_bytes(bench.examples, tokenizer))
-        found["tokens"] = int(bench.examples.scored.sum())
+    task = task_to_measure(args, source)
+    examples, tokenizer = open_examples(args, source, task.records, args.data.seq_len)
+    found = task.measure(examples, load_runner(args.train, source, examples))
+    found |= task.in_other_units(found["loss"], examples, tokenizer)
+    found[task.unit] = task.count(examples.take())
     plain = ", ".join(f"{name} {round(value, 5):,}" for name, value in found.items())
     print(json.dumps(found) if own.json else plain)

@@ -1,26 +1,31 @@
 """`export`: a model alone, with any adapter merged in, for other programs."""
 
 import os
+import shlex
 from pathlib import Path
 
 import torch
 
-from commands.export_gguf import export_gguf
-from commands.model_card import model_card
 from config.arguments import ModelArguments, RunArguments
 from config.errors import RunError, UserError
-from config.files import made, scratch
+from config.files import drafted, made
 from config.logs import log
 from config.verbs import ExportArguments
-from data.tokenizer import is_byte_level
+from data.tokens.encoding import Encoder
+from data.tokens.tokenizer import is_byte_level
+from model.formats.gguf_file import write_gguf
+from model.formats.gguf_tokenizer import GgufVocabulary
+from model.formats.go_template import go_template
 from model.formats.meta_writer import write_meta
+from model.formats.probing import probe
 from model.formats.source import ModelSource
-from model.probing import probe
-from model.weights import shapes_of
-from trainer.hardware import DTYPES
-from trainer.loading import open_source, tokenizer_for_use
-from trainer.ranks import alone
-from trainer.writers import ModelWriter
+from model.vocabulary import trained_vocabulary
+from model.weights import DTYPES, Stored, shapes_of
+from model.writers import ModelWriter
+from parallel.ranks import alone
+from runs.report.model_card import model_card
+from runs.sources import open_source
+from tasks import TASKS
 
 
 def run(args: RunArguments, own: ExportArguments) -> None:
@@ -32,20 +37,16 @@ def run(args: RunArguments, own: ExportArguments) -> None:
         raise UserError("--shards needs --format meta")
     target = _new_target(own)
     source = open_source(args.model)
-    tokenizer = tokenizer_for_use(args.data, source)
-    writer = ModelWriter.of(source.config, tokenizer, source, chats=bool(tokenizer.chat_template))
+    writer = ModelWriter(source.config, trained_vocabulary(args.data, source), source)
 
-    with (
-        alone().together(f"writing {target}"),
-        made(target.parent),
-        scratch(target.with_name(f".{target.name}.partial-{os.getpid()}")) as draft,
-    ):
+    with alone().together(f"writing {target}"), made(target.parent):
         if own.format == "gguf":
-            export_gguf(draft, target, writer, source.tensors(), dtype)
+            _write_gguf(target, writer, source.tensors(), dtype)
         else:
-            _write_folder(draft, source, writer, DTYPES[dtype], own)
-            _check_reloaded(draft, source, DTYPES[dtype])
-            draft.replace(target)
+            with drafted(target) as draft:
+                draft.mkdir()
+                _write_folder(draft, source, writer, DTYPES[dtype], own)
+                _check_reloaded(draft, source, DTYPES[dtype])
     print(target)
 
 
@@ -70,11 +71,14 @@ def _write_folder(
 ) -> None:
     stored, config = source.tensors(), source.config
     if own.format == "meta":
-        write_meta(folder, config, stored, dtype, own.shards, is_byte_level(writer.tokenizer))
+        write_meta(
+            folder, config, stored, dtype, own.shards, is_byte_level(writer.vocabulary.tokenizer)
+        )
         writer.write_tokenizer(folder)
         return
     writer.write(folder, ((name, stored(name)) for name in shapes_of(config)), dtype)
-    (folder / "README.md").write_text(model_card(Path(own.to or "").name, source), encoding="utf-8")
+    card = model_card(Path(own.to or "").name, source, {name: t.about for name, t in TASKS.items()})
+    (folder / "README.md").write_text(card, encoding="utf-8")
 
 
 def _check_reloaded(folder: Path, source: ModelSource, dtype: torch.dtype) -> None:
@@ -86,3 +90,29 @@ def _check_reloaded(folder: Path, source: ModelSource, dtype: torch.dtype) -> No
     if not torch.allclose(found, expected, rtol=1e-4, atol=1e-4):
         raise RunError("the written model does not give the source's logits, so it is not kept")
     log.info("Reloaded: its logits are the source's, at this precision.")
+
+
+def _write_gguf(target: Path, model: ModelWriter, stored: Stored, dtype: str) -> None:
+    tokenizer, modelfile = model.vocabulary.tokenizer, target.with_name(f"{target.name}.Modelfile")
+    if modelfile.exists():
+        raise UserError(f"{modelfile} exists; remove it, or name another file with --to")
+    encoder = Encoder(tokenizer, special_tokens_in_text=False)
+    if tokenizer.chat_template:
+        opening = encoder.chat_prompt([{"role": "user", "content": "Hello"}])
+    else:
+        opening = encoder.text_prompt("Hello")
+    vocabulary = GgufVocabulary(tokenizer, model.vocabulary.stop_ids, opening)
+    with drafted(target) as draft:
+        write_gguf(draft, target.stem, model.config, stored, vocabulary, dtype)
+    log.info("Written in %s. For llama.cpp: llama-cli -m %s", dtype, shlex.quote(str(target)))
+
+    if not tokenizer.chat_template:
+        return
+    bos = tokenizer.bos_token if vocabulary.adds_bos else ""
+    if template := go_template(tokenizer, vocabulary.lead, without=bos):
+        modelfile.write_text(
+            f'FROM "./{target.name}"\nTEMPLATE """{template}"""\n', encoding="utf-8"
+        )
+        log.info("For Ollama: ollama create NAME -f %s", shlex.quote(str(modelfile)))
+    else:
+        log.warning("llama.cpp can run this chat template, but Ollama needs a TEMPLATE from you")

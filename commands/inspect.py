@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -10,37 +11,27 @@ from rich.text import Text
 from tokenizers import Tokenizer
 
 from config.arguments import RunArguments
-from config.defaults import default_seq_len
-from config.errors import UserError
 from config.logs import log
 from config.verbs import InspectArguments
 from data.examples import Examples
-from data.lengths import Example
-from data.splits import Splits, choose_held_out, find_corpora, load_examples
-from data.summary import account, cautions, describe
-from trainer.loading import open_source, open_tokenizer
+from data.splits import Splits
+from data.statistics import account, cautions, describe
+from data.tokens.lengths import Example
+from runs.sources import open_source
+from tasks import TASKS
+from trainer.data import load_data
 
 SHOWN_CHARACTERS = 600
+LABELLED = {None: "", True: "; labelled good", False: "; labelled bad"}
 
 
 def run(args: RunArguments, own: InspectArguments) -> None:
-    corpus, eval_corpus = find_corpora(
-        args.data, args.task != "lm" if "task" in args.given else None
+    kind = TASKS[args.task].records if "task" in args.given else None
+    vocabulary, splits = load_data(
+        args, kind, open_source(args.model) if args.model.source else None
     )
-    if not corpus:
-        raise UserError("--data.train is missing: name the data to inspect")
-    source = open_source(args.model) if args.model.source else None
-    chats = corpus.has_chats() or bool(eval_corpus and eval_corpus.has_chats())
-    tokenizer, _ = open_tokenizer(args.data, source, corpus, chats)
-    context = source.config.usable_context if source else None
-    args.data.seq_len = args.data.seq_len or default_seq_len(chats, context)
-    examples, backend = load_examples(corpus, tokenizer, args.data), tokenizer.backend_tokenizer
-
-    if eval_corpus:
-        splits = Splits(examples, load_examples(eval_corpus, tokenizer, args.data))
-    else:
-        rows = choose_held_out(examples, args.data.eval_fraction, args.train.eval_examples)
-        splits = Splits.holding_out(examples, rows)
+    examples = replace(splits.train, rows=np.arange(len(splits.train.dataset)))  # Before the split.
+    backend = vocabulary.tokenizer.backend_tokenizer
 
     if own.json:
         log.info("%s", "\n".join(account(splits, whole=True)))
@@ -50,17 +41,15 @@ def run(args: RunArguments, own: InspectArguments) -> None:
             print(json.dumps(_as_json(examples[index], backend)))
         return
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    shown = examples.spread(own.show)
-    for index, place in enumerate(shown.places(range(len(shown)))):
-        console.print(
-            f"--- {place}: {shown.lengths[index]} tokens, trained ones in ⟦ ⟧", style="bold"
-        )
-        for name, side in _sides(shown[index]).items():
+    for example in examples.spread(own.show).take():
+        about = f"{example.length} tokens, trained ones in ⟦ ⟧{LABELLED[example.label]}"
+        console.print(f"--- {example.place}: {about}", style="bold")
+        for name, side in _sides(example).items():
             console.print(
                 Text(name and f"{name}:\n", "bold") + _coloured(side, backend), end="\n\n"
             )
     console.print("\n".join(account(splits, whole=True)))
-    console.print("\n".join([*_counts(examples, splits, args.data.seq_len), *_histogram(examples)]))
+    console.print("\n".join([*_counts(examples, splits), *_histogram(examples)]))
     for note in cautions(splits):
         console.print(f"warning: {note}", style="yellow")
 
@@ -92,6 +81,7 @@ def _as_json(example: Example, backend: Tokenizer) -> dict[str, object]:
         "input_ids": example.ids[: example.length].tolist(),
         "text": _decode(backend, example, 0, example.length),
         "targets": [_decode(backend, example, start, end) for start, end in spans],
+        **({} if example.label is None else {"label": example.label}),
     }
 
 
@@ -119,8 +109,8 @@ def _with_spellings_escaped(ids: list[int], backend: Tokenizer) -> str:
     return text
 
 
-def _counts(examples: Examples, splits: Splits, seq_len: int) -> list[str]:
-    counts, digests = examples.counts, examples.record_digests()
+def _counts(examples: Examples, splits: Splits) -> list[str]:
+    counts, digests, seq_len = examples.counts, examples.record_digests(), splits.seq_len
     return [
         f"Records     {counts['records']:,}",
         f"Train       {describe(splits.train)}",

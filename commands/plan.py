@@ -9,18 +9,21 @@ import numpy as np
 from config.arguments import RunArguments
 from config.defaults import TEXT_WINDOW
 from config.errors import UserError
-from config.logs import log
-from config.settling import settle
+from config.parsing import for_training
 from config.verbs import PlanArguments
-from data.tokenizer import bpe_size, load_tokenizer
-from model.splitting import check_degrees
-from trainer.fitting import cheapest, fit, fits, shortfalls
-from trainer.hardware import choose_precision, device_memory
-from trainer.loading import NewTokens, fit_config, vocabulary_size
-from trainer.memory import Demand, Setup
-from trainer.ranks import alone
-from trainer.starting import Origin
-from trainer.workload import Skeleton, Workload
+from data.splits import Sizes
+from data.tokens.tokenizer import bpe_size, load_tokenizer
+from model.build import build_model
+from model.formats.source import ModelSource
+from model.vocabulary import Vocabulary, vocabulary_size
+from parallel.ranks import alone
+from runs.resume import open_start
+from tasks import TASKS
+from trainer.data import load_data
+from trainer.planning.hardware import Machine
+from trainer.planning.layouts import cheapest, fits
+from trainer.planning.memory import MemoryEstimate
+from trainer.planning.plan import make_plan
 
 
 def run(args: RunArguments, own: PlanArguments) -> None:
@@ -29,72 +32,65 @@ def run(args: RunArguments, own: PlanArguments) -> None:
 
 
 def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
-    deepspeed = settle(args, own.devices)
-    device, memory, usual = _hardware(own)
-    precision = usual if args.train.precision == "auto" else args.train.precision
-    demand = _with_data(args) if args.data.train else _without_data(args)
-    zero = deepspeed.tree.get("zero_optimization", {}) if deepspeed else None
-    layout = Setup(
-        own.devices, device, precision, zero, args.parallel.tensor, args.parallel.sequence
+    args = for_training(args, own.devices)
+    task, source = TASKS[args.task], open_start(args.model, None)
+    if args.data.train:
+        vocabulary, data = load_data(args, task.records, source)
+        seq_len, sizes = data.seq_len, data.sizes
+    else:  # Every example is taken to be as long as it may be.
+        seq_len, documents = args.data.seq_len or TEXT_WINDOW, task.records.documents
+        lengths = np.full(args.train.batch_size, seq_len * documents)
+        vocabulary, sizes = (
+            _vocabulary_by_size(args.data.tokenizer, source),
+            Sizes(lengths, lengths, documents),
+        )
+    found = make_plan(
+        args, build_model(args, source, vocabulary, seq_len, task.head), sizes, _machine(own)
     )
-    check_degrees(args.parallel, demand.skeleton.model.config, own.devices)
-    setup = fit(demand, layout, memory)
-    parts, best = demand.memory(setup), cheapest(demand, setup, memory)
-    for note in shortfalls(demand, setup, memory):
-        log.warning("%s", note)
+    estimate, setup, memory = found.estimate, found.setup, found.machine.memory
+    parts, best = estimate.memory(setup), cheapest(estimate, setup, memory)
     counted = args.data.train or args.train.max_steps
     return {
-        "parameters": demand.parameters,
-        "trained_parameters": demand.trained,
-        "steps": demand.steps if counted else None,
-        "tokens": _tokens(demand) if counted else None,
+        "parameters": estimate.parameters,
+        "trained_parameters": estimate.trained,
+        "steps": estimate.steps if counted else None,
+        "tokens": _tokens(estimate) if counted else None,
         "layout": str(setup),
         "micro_batch_size": setup.micro_batch_size,
         "activation_checkpointing": setup.recompute,
         "peak_bytes": sum(parts),
         "bytes": parts._asdict(),
-        "offloaded_bytes": demand.host_memory(setup),
-        "disk_bytes": demand.moments * setup.on_disk,
+        "offloaded_bytes": estimate.host_memory(setup),
+        "disk_bytes": estimate.moments * setup.on_disk,
         "device_bytes": memory,
-        "fits": fits(demand, setup, memory),
+        "fits": fits(estimate, setup, memory),
         "cheapest": best and best._asdict(),
     }
 
 
-def _hardware(own: PlanArguments) -> tuple[str, int, str]:
-    """The kind of device, its bytes, and the precision that auto would be on it."""
-    here = alone().device
+def _machine(own: PlanArguments) -> Machine:
     if own.memory_gb:
-        memory = round(own.memory_gb * 2**30)
-        return ("cpu", memory, "fp32") if own.hardware == "cpu" else ("cuda", memory, "bf16")
-    if own.hardware not in (None, "gpu" if here.type == "cuda" else "cpu"):
+        device = "cpu" if own.hardware == "cpu" else "cuda"
+        return Machine(
+            own.devices, device, round(own.memory_gb * 2**30), fast_bf16=device == "cuda"
+        )
+    here = Machine.of(alone(), neighbours=own.devices)
+    if own.hardware not in (None, "gpu" if here.device == "cuda" else "cpu"):
         raise UserError(f"--hardware {own.hardware} is not what this machine has; give --memory_gb")
-    return here.type, device_memory(here, own.devices), choose_precision("auto", here)
+    return here._replace(ranks=own.devices)
 
 
-def _with_data(args: RunArguments) -> Demand:
-    origin = Origin.find(args, start=None)
-    work = Workload.read(args, origin, earlier=None)
-    skeleton = Skeleton.build(args, work.config, origin.source, work.new_tokens)
-    examples = work.data.train
-    return Demand(args, skeleton, examples.lengths, examples.scored, work.steps)
+def _vocabulary_by_size(name: str | None, source: ModelSource | None) -> Vocabulary:
+    """A tokenizer that is to be trained does not exist yet, and a source may have none."""
+    size = (bpe_size(name) or vocabulary_size(load_tokenizer(name))) if name else 0
+    added = range(source.config.vocab_size, size) if source else range(0)
+    return Vocabulary(None, size, chats=False, stop_ids=[], added=added)
 
 
-def _without_data(args: RunArguments) -> Demand:
-    """Every example is taken to be as long as it may be."""
-    args.data.seq_len = args.data.seq_len or TEXT_WINDOW
-    source, name = Origin.find(args, start=None).source, args.data.tokenizer
-    tokens = (bpe_size(name) or vocabulary_size(load_tokenizer(name))) if name else 0
-    added = range(source.config.vocab_size, tokens) if source else range(0)
-    skeleton = Skeleton.build(args, fit_config(args, source, tokens), source, NewTokens(added))
-    lengths = np.full(args.train.batch_size, args.data.seq_len * (1 if args.task == "lm" else 2))
-    return Demand(args, skeleton, lengths, lengths, args.train.max_steps or 1)
-
-
-def _tokens(demand: Demand) -> int:
+def _tokens(estimate: MemoryEstimate) -> int:
     """Exact for whole epochs; the rest of one is counted at the mean length."""
-    size, lengths = demand.args.train.batch_size, demand.lengths
-    epochs, steps = divmod(demand.steps, math.ceil(len(lengths) / size))
+    size, lengths = estimate.batch_size, estimate.sizes.lengths
+    epochs, steps = divmod(estimate.steps, math.ceil(len(lengths) / size))
     return epochs * int(lengths.sum()) + round(steps * size * lengths.mean())
 
 

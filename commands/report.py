@@ -3,11 +3,9 @@
 from pathlib import Path
 
 from config.arguments import RunArguments
-from config.errors import UserError, first_line
-from config.logs import log
+from config.errors import UserError
 from config.verbs import ReportArguments
-from report.page import REPORT_FILE, write_report
-from trainer.summary import near
+from runs.report.page import REPORT_FILE, write_report
 
 
 def run(args: RunArguments, own: ReportArguments) -> None:
@@ -26,12 +24,3 @@ def run(args: RunArguments, own: ReportArguments) -> None:
             f"{target} cannot be written ({error.strerror}); give another --to"
         ) from error
     print(target.absolute())
-
-
-def report_on_run(folder: Path) -> None:
-    """As a run ends. Its checkpoints are safe by now, so no fault here fails it."""
-    try:
-        write_report([folder], folder / REPORT_FILE)
-        log.info("Report: %s", near(folder / REPORT_FILE))
-    except Exception as error:
-        log.warning("the report is not written: %s", first_line(error))

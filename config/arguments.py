@@ -1,25 +1,34 @@
-"""Every option: its default, its meaning and its limits.
+"""Every option: its default, its meaning, its limits, and whether a resume may change it.
 
-A default of None that is described as computed is filled in by `config.defaults`.
+Arguments are frozen. A default of None that is described as computed stays None here; its value
+belongs to the run's plan or to its data.
 """
 
 from collections.abc import Iterator
-from dataclasses import Field, dataclass, field, fields, is_dataclass
+from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
+from functools import partial
+from operator import attrgetter
 from typing import Any, Literal
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Resume = Literal["same", "any", "same result"]
 
 
-def option(default: Any, text: str, **limits: float) -> Any:
+def option(default: Any, text: str, resume: Resume = "same", **limits: float) -> Any:
     """A field with its help text. Limits are `least`, `most`, `above` and `below`."""
-    return field(default=default, metadata={"help": text, "limits": limits})
+    return field(default=default, metadata={"help": text, "limits": limits, "resume": resume})
 
 
-@dataclass
+free = partial(option, resume="any")
+# Judged by what it leads to: the same examples, the same weights, at least as many steps.
+judged = partial(option, resume="same result")
+
+
+@dataclass(frozen=True)
 class ModelArguments:
     """The model: one that exists, or the shape of a new one"""
 
-    source: str | None = option(
+    source: str | None = judged(
         None,
         "A hub name, a model folder (transformers' or Meta's), a checkpoint, a run folder (its "
         "best checkpoint) or a torch.save state dict. Training without it makes a new model.",
@@ -45,139 +54,139 @@ class ModelArguments:
     rope_factor: float | None = option(
         None, "Stretch the context this many times, by linear rope scaling.", least=1
     )
-    base: str | None = option(
+    base: str | None = free(
         None, "Where the base model is now, if the source is an adapter and its base has moved."
     )
-    activation_checkpointing: bool | None = option(
+    activation_checkpointing: bool | None = free(
         None,
         "Recompute each block in the backward pass: less memory, about a third more time. "
         "Default: only if the run would not fit without.",
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataArguments:
     """The data, and how it becomes tokens"""
 
-    train: list[str] | None = option(
+    train: list[str] | None = judged(
         None, "Training data: one or more files, folders, globs or hub data sets."
     )
-    eval: list[str] | None = option(
+    eval: list[str] | None = judged(
         None, "Evaluation data, in the same forms. Without it, part of train is held out."
     )
-    eval_fraction: float | None = option(
+    eval_fraction: float | None = judged(
         None,
         "Share of each source to hold out; 0 trains with no evaluation. "
         "Default: 0.05, but no more than train.eval_examples.",
         least=0,
         below=1,
     )
-    config: str | None = option(None, "Which configuration of a hub data set to read.")
-    split: str | None = option(None, "Which split to train on. Default: train.")
-    eval_split: str | None = option(
+    config: str | None = judged(None, "Which configuration of a hub data set to read.")
+    split: str | None = judged(None, "Which split to train on. Default: train.")
+    eval_split: str | None = judged(
         None, "Which split to evaluate on, of eval or else of train. Default: validation, or test."
     )
-    tokenizer: str | None = option(
+    tokenizer: str | None = judged(
         None,
         "A hub name, a folder, a SentencePiece tokenizer.model, bytes, or bpe:SIZE to train one "
         "on the data. Default: the source's, or bytes for a new model.",
     )
-    seq_len: int | None = option(
+    seq_len: int | None = judged(
         None,
         "Most tokens in an example. Default: for chats the source's context, or 8192 for a new "
         "model; for text 1024, or the source's context if that is shorter.",
         least=2,
     )
-    max_examples: int | None = option(
+    max_examples: int | None = judged(
         None, "Read only the first N training records (windows, in a text file).", least=1
     )
-    chat_template: str | None = option(
+    chat_template: str | None = judged(
         None, "A Jinja file, or builtin, to use in place of the tokenizer's own template."
     )
-    template_date: str = option(
+    template_date: str = judged(
         "2024-07-26", "The date that a chat template prints where it asks for today's."
     )
-    add_tokens: list[str] | None = option(None, "Tokens to add to the tokenizer and the model.")
-    special_tokens_in_text: bool = option(
+    add_tokens: list[str] | None = judged(None, "Tokens to add to the tokenizer and the model.")
+    special_tokens_in_text: bool = judged(
         False,
         "In text, though never in chats, read a spelling such as <|endoftext|> as that token.",
     )
-    text_field: str | None = option(None, "The column that holds running text.")
-    prompt_field: str | None = option(None, "The column that holds the prompt.")
-    response_field: str | None = option(None, "The column that holds the response.")
-    messages_field: str | None = option(None, "The column that holds a list of messages.")
-    system_field: str | None = option(None, "The column that holds the system prompt.")
-    reasoning_field: str | None = option(
+    text_field: str | None = judged(None, "The column that holds running text.")
+    prompt_field: str | None = judged(None, "The column that holds the prompt.")
+    response_field: str | None = judged(None, "The column that holds the response.")
+    messages_field: str | None = judged(None, "The column that holds a list of messages.")
+    system_field: str | None = judged(None, "The column that holds the system prompt.")
+    reasoning_field: str | None = judged(
         None, "The column, or a reply's key, that holds the reasoning before the response."
     )
-    ignore_fields: list[str] | None = option(
+    ignore_fields: list[str] | None = judged(
         None, "Columns and keys of messages to pass over, though they look meaningful."
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainArguments:
     """The length of the run, its batches, and what it logs and saves"""
 
-    max_steps: int | None = option(None, "Optimizer steps in the run; overrides epochs.", least=1)
-    epochs: float = option(1.0, "Passes over the training data.", above=0)
+    max_steps: int | None = judged(None, "Optimizer steps in the run; overrides epochs.", least=1)
+    epochs: float = judged(1.0, "Passes over the training data.", above=0)
     batch_size: int = option(8, "Examples in one step, over all ranks.", least=1)
-    micro_batch_size: int | None = option(
+    micro_batch_size: int | None = free(
         None,
         "Examples in one forward pass; changes memory and speed, never the result. "
         "Default: as many as fit and still gain speed; see the plan verb.",
         least=1,
     )
-    precision: Precision = option(
+    precision: Precision = free(
         "auto", "auto is bf16 where the hardware is fast at it, else fp32. Master weights are fp32."
     )
-    compile: bool | None = option(
+    compile: bool | None = free(
         None,
         "Compile the blocks and the loss. Default: for a long run in bf16 on a GPU.",
     )
-    log_every: int | None = option(
+    log_every: int | None = free(
         None,
         "Steps between lines of metrics. Default: a hundredth of the run, from 1 to 10.",
         least=1,
     )
-    eval_every: int | None = option(
+    eval_every: int | None = free(
         None,
         "Steps between evaluations; 0 evaluates only at the start and the end. "
         "Default: a tenth of the run, from 50 to 1000.",
         least=0,
     )
-    eval_examples: int = option(
+    eval_examples: int = judged(
         2000, "Score a fixed, evenly spaced subset of at most this many examples.", least=1
     )
-    save: Literal["all", "model", "none"] = option(
+    save: Literal["all", "model", "none"] = free(
         "all", "What checkpoints hold. model is smaller but cannot be resumed; none saves nothing."
     )
-    save_dtype: Literal["fp32", "bf16", "fp16"] = option(
+    save_dtype: Literal["fp32", "bf16", "fp16"] = free(
         "fp32", "Type of the saved weights. Only model-only checkpoints may differ from fp32."
     )
-    save_every: int = option(1000, "Steps between checkpoints; 0 is off.", least=0)
-    save_every_epochs: int = option(0, "Epochs between checkpoints; 0 is off.", least=0)
-    save_every_minutes: float = option(30.0, "Most minutes between checkpoints; 0 is off.", least=0)
-    keep_last: int = option(2, "Newest checkpoints to keep beside the best.", least=1)
-    stop_at_step: int | None = option(
+    save_every: int = free(1000, "Steps between checkpoints; 0 is off.", least=0)
+    save_every_epochs: int = free(0, "Epochs between checkpoints; 0 is off.", least=0)
+    save_every_minutes: float = free(30.0, "Most minutes between checkpoints; 0 is off.", least=0)
+    keep_last: int = free(2, "Newest checkpoints to keep beside the best.", least=1)
+    stop_at_step: int | None = free(
         None, "Save and exit 0 at this step, with the schedule unchanged.", least=1
     )
-    time_limit_minutes: float | None = option(
+    time_limit_minutes: float | None = free(
         None, "Save and exit 124 once this command has run for so long.", above=0
     )
-    early_stopping: int = option(
+    early_stopping: int = free(
         0, "Finish after this many evaluations in a row with no new best; 0 is off.", least=0
     )
-    max_bad_steps: int = option(
+    max_bad_steps: int = free(
         20, "Fail after this many steps in a row that were skipped or had a diverged loss.", least=1
     )
-    sample_prompt: list[str] | None = option(
+    sample_prompt: list[str] | None = free(
         None, "One or more prompts that the model answers at each evaluation."
     )
-    sample_tokens: int = option(100, "Most tokens in such an answer.", least=1)
+    sample_tokens: int = free(100, "Most tokens in such an answer.", least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimArguments:
     """The optimizer and its schedule"""
 
@@ -197,7 +206,7 @@ class OptimArguments:
     warmup_steps: int | None = option(
         None, "Steps of linear warm-up. Default: a tenth of the run, from 1 to 2000.", least=0
     )
-    decay_steps: int | None = option(
+    decay_steps: int | None = judged(
         None, "Length of wsd's closing decay. Default: a fifth of the run.", least=1
     )
     min_lr_ratio: float = option(
@@ -209,7 +218,7 @@ class OptimArguments:
     )
     eps: float = option(1e-8, "AdamW's epsilon.", above=0)
     grad_clip: float = option(1.0, "Limit on the gradient's norm; 0 is off.", least=0)
-    offload: bool = option(
+    offload: bool = free(
         False,
         "Keep the optimizer's moments, half of a run's state, in a file in the run folder. "
         "For plain PyTorch on a CPU. Each step rewrites the file.",
@@ -223,7 +232,7 @@ class OptimArguments:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoraArguments:
     """LoRA"""
 
@@ -240,7 +249,7 @@ class LoraArguments:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class FreezeArguments:
     """Weights that stay as they are"""
 
@@ -254,28 +263,28 @@ class FreezeArguments:
     until_step: int | None = option(None, "Release the frozen weights after this step.", least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class DpoArguments:
     """DPO"""
 
     beta: float = option(0.1, "How closely the model is held to its source.", above=0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class ParallelArguments:
     """Ranks that work on the same examples"""
 
-    tensor: int = option(1, "Split each matrix over this many ranks, best within a node.", least=1)
-    sequence: int = option(
+    tensor: int = free(1, "Split each matrix over this many ranks, best within a node.", least=1)
+    sequence: int = free(
         1, "Split each pass's tokens over this many ranks, for long contexts.", least=1
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunArguments:
     """The run"""
 
-    output_dir: str | None = option(
+    output_dir: str | None = free(
         None, "The run folder. Default: checkpoints/NAME, after the training data."
     )
     seed: int = option(
@@ -284,41 +293,50 @@ class RunArguments:
     task: Literal["lm", "reward", "dpo"] = option(
         "lm", "Next-token prediction; or, on preference pairs, a reward model or DPO."
     )
-    resume_from: str | None = option(
+    resume_from: str | None = free(
         None, "A checkpoint of another run folder, to continue from in a new output_dir."
     )
-    deepspeed_config: str | None = option(
+    deepspeed_config: str | None = free(
         None,
         "A DeepSpeed JSON file, or a bundled one: zero0, zero1, zero2, zero3, zero2_offload, "
         "zero3_offload. Default under a launcher: zero2.",
     )
-    deepspeed: bool = option(False, "Train with DeepSpeed even with no launcher and no file.")
-    model: ModelArguments = field(default_factory=ModelArguments)
-    data: DataArguments = field(default_factory=DataArguments)
-    train: TrainArguments = field(default_factory=TrainArguments)
-    optim: OptimArguments = field(default_factory=OptimArguments)
-    lora: LoraArguments = field(default_factory=LoraArguments)
-    freeze: FreezeArguments = field(default_factory=FreezeArguments)
-    dpo: DpoArguments = field(default_factory=DpoArguments)
-    parallel: ParallelArguments = field(default_factory=ParallelArguments)
+    deepspeed: bool = free(False, "Train with DeepSpeed even with no launcher and no file.")
+    model: ModelArguments = ModelArguments()
+    data: DataArguments = DataArguments()
+    train: TrainArguments = TrainArguments()
+    optim: OptimArguments = OptimArguments()
+    lora: LoraArguments = LoraArguments()
+    freeze: FreezeArguments = FreezeArguments()
+    dpo: DpoArguments = DpoArguments()
+    parallel: ParallelArguments = ParallelArguments()
     # The keys that the user set, so that a default can give way and a choice cannot.
-    given: set[str] = field(default_factory=set, compare=False)
+    given: frozenset[str] = field(default=frozenset(), compare=False)
 
     def settings(self) -> dict[str, Any]:
         """Every option's value by its dotted key, in the types that JSON has."""
-        values = {key: getattr(group, spec.name) for key, group, spec in options(self)}
+        values = {key: attrgetter(key)(self) for key in OPTIONS}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
 
-    def assign(self, key: str, value: Any) -> None:
-        group, _, name = key.rpartition(".")
-        setattr(getattr(self, group) if group else self, name, value)
+    def with_settings(self, settings: dict[str, Any]) -> "RunArguments":
+        groups: dict[str, dict[str, Any]] = {"": {}}
+        for key, value in settings.items():
+            group, _, name = key.rpartition(".")
+            is_pair = isinstance(OPTIONS[key].default, tuple)
+            groups.setdefault(group, {})[name] = tuple(value) if is_pair else value
+        own = groups.pop("")
+        return replace(
+            self, **own, **{g: replace(getattr(self, g), **v) for g, v in groups.items()}
+        )
 
 
 def options(group: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
-    """Each option below `group`: its dotted key, the dataclass that holds it, and its field."""
+    """Each option below a dataclass: its dotted key, the dataclass that holds it, and its field."""
     for spec in fields(group):
-        value = getattr(group, spec.name)
-        if is_dataclass(value):
-            yield from options(value, f"{spec.name}.")
+        if is_dataclass(spec.type):
+            yield from options(spec.type, f"{spec.name}.")
         elif "help" in spec.metadata:
             yield prefix + spec.name, group, spec
+
+
+OPTIONS = {key: spec for key, _, spec in options(RunArguments)}

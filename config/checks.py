@@ -5,9 +5,10 @@ import operator
 from datetime import date
 from typing import Any
 
-from config.arguments import ModelArguments, RunArguments
+from config.arguments import OPTIONS, ModelArguments, RunArguments
 from config.errors import UserError
 
+WITH_REFERENCE = ("dpo",)  # Tasks that hold a model near its source.
 LIMITS = {
     "least": (operator.ge, "at least"),
     "most": (operator.le, "at most"),
@@ -17,7 +18,7 @@ LIMITS = {
 
 
 def check_limits(key: str, value: Any, limits: dict[str, float]) -> None:
-    for number in value if isinstance(value, tuple) else [value]:
+    for number in value if isinstance(value, tuple | list) else [value]:
         if isinstance(number, float) and not math.isfinite(number):
             raise UserError(f"--{key} is {value}, but must be finite")
         for kind, limit in limits.items():
@@ -76,12 +77,7 @@ def check_training(args: RunArguments) -> None:
 
 
 def _check_methods(args: RunArguments) -> None:
-    lora, freeze, settings, defaults = (
-        args.lora,
-        args.freeze,
-        args.settings(),
-        RunArguments().settings(),
-    )
+    lora, freeze, settings = args.lora, args.freeze, args.settings()
     needs = {
         "lora.": (lora.rank, "--lora.rank"),
         "optim.muon_": (args.optim.name == "muon", "--optim.name muon"),
@@ -89,10 +85,11 @@ def _check_methods(args: RunArguments) -> None:
     }
     for prefix, (on, switch) in needs.items():
         for key in (key for key in settings if key.startswith(prefix) and not on):
-            if settings[key] != defaults[key]:
+            if settings[key] != OPTIONS[key].default:
                 raise UserError(f"--{key} has no effect without {switch}")
-    if not args.model.source and (lora.rank or args.task == "dpo"):
-        raise UserError(f"{'--lora.rank' if lora.rank else '--task dpo'} needs a --model.source")
+    if not args.model.source and (lora.rank or args.task in WITH_REFERENCE):
+        needing = "--lora.rank" if lora.rank else f"--task {args.task}"
+        raise UserError(f"{needing} needs a --model.source")
     if args.parallel.tensor > 1 and args.optim.name == "muon":
         raise UserError(
             "--optim.name muon needs whole matrices, so cannot go with --parallel.tensor"

@@ -9,14 +9,16 @@ import copy
 import json
 import math
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from config.arguments import RunArguments, options
+from config.arguments import OPTIONS, RunArguments
 from config.checks import check_limits
 from config.deepspeed_keys import check_keys, find_faults, flatten, respelled
 from config.errors import UserError
-from config.keys import without_repeats
+from config.files import without_repeats
 
 BUNDLED = Path(__file__).parent.parent / "ds_configs"
 SHARED_SETTINGS = {
@@ -63,7 +65,6 @@ class DeepSpeedFile:
             self.tree = respelled(self.tree)
         check_keys(name, self.tree)
         self.values = {key: v for key, v in flatten(self.tree).items() if v != "auto"}
-        self._adopted: set[str] = set()
         self.stage: int = self.values.get("zero_optimization.stage", 0)
 
     @property
@@ -72,34 +73,39 @@ class DeepSpeedFile:
         rules = {k: v for k, v in self.tree.get("fp16", {}).items() if k not in NO_SCALING_RULES}
         return {"hysteresis": 2} | rules if "fp16" in self.tree else {}
 
-    def adopt_into(self, args: RunArguments, ranks: int) -> None:
-        args.deepspeed_config = self.name
-        self._assume_omitted(args)
-        for file_key, key in SHARED_SETTINGS.items():
-            if file_key in self.values:
-                self._adopt(args, key, self.values[file_key], file_key)
-        if "scheduler" in self.tree:
-            self._adopt(args, "optim.schedule", "deepspeed", "scheduler")
-            self._adopt(args, "optim.deepspeed_scheduler", self.tree["scheduler"], "scheduler")
-        self._adopt_precision(args)
-        if (degree := self.values.get("tensor_parallel.autotp_size")) is not None:
-            self._adopt(args, "parallel.tensor", max(degree, 1), "tensor_parallel.autotp_size")
-        self._adopt_accumulation(
-            args, max(ranks // (args.parallel.tensor * args.parallel.sequence), 1)
-        )
-        args.given |= self._adopted
+    def adopt_into(self, args: RunArguments, ranks: int) -> RunArguments:
+        """The arguments, with what the file says."""
+        typed = args.settings()
+        given = args.given - ({"train.precision"} if args.train.precision == "auto" else set())
+        adopted = {"deepspeed_config": self.name}
+        for file_key, key, value in self._settings(args.train.precision):
+            if key in given and typed[key] != value:
+                raise UserError(
+                    f"--{key} is {typed[key]}, but {file_key} in {self.name} makes it {value}; "
+                    'give it in one place only, or write "auto" in the file'
+                )
+            try:
+                check_limits(key, value, OPTIONS[key].metadata["limits"])
+            except UserError as error:
+                raise UserError(f"{file_key} in {self.name}: {error}") from error
+            adopted[key] = value
+        omitted = {key: value for key, value in self._omitted() if key not in given}
+        args = replace(args.with_settings(omitted | adopted), given=given.union(adopted))
+        return self._with_accumulation(args, ranks)
 
-    def engine_config(self, args: RunArguments, dim: int, passes: int) -> dict[str, Any]:
+    def engine_config(
+        self, precision: str, micro_batch_size: int, accumulation_steps: int, clip: float, dim: int
+    ) -> dict[str, Any]:
         """What `deepspeed.initialize` gets. The optimizer and its schedule stay ours."""
         config = copy.deepcopy(self.tree)
         for key in ("optimizer", "scheduler", "tensor_parallel", "train_batch_size"):
             config.pop(key, None)
         # Stage 0 keeps fp32 weights under autocast, and is clipped and guarded like the plain path.
-        precision = args.train.precision if self.stage else "fp32"
+        precision = precision if self.stage else "fp32"
         config |= {
-            "train_micro_batch_size_per_gpu": args.train.micro_batch_size,
-            "gradient_accumulation_steps": passes,
-            "gradient_clipping": args.optim.grad_clip if self.stage else 0.0,
+            "train_micro_batch_size_per_gpu": micro_batch_size,
+            "gradient_accumulation_steps": accumulation_steps,
+            "gradient_clipping": clip if self.stage else 0.0,
             "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
             "fp16": {"enabled": precision == "fp16", "loss_scale": 1},  # The trainer moves it.
             "zero_allow_untested_optimizer": True,
@@ -118,67 +124,52 @@ class DeepSpeedFile:
             zero.setdefault("stage3_max_reuse_distance", 0)
         return config
 
-    def _assume_omitted(self, args: RunArguments) -> None:
-        """What a block leaves out has DeepSpeed's default, unless an option gives it."""
-        omitted = dict(OMITTED)
-        if self.values.get("optimizer.params.torch_adam"):
-            omitted["optimizer.params.weight_decay"] = 0.01
-        for file_key, value in omitted.items():
-            key, block = SHARED_SETTINGS[file_key], file_key.partition(".")[0]
-            if block in self.tree and file_key not in flatten(self.tree) and key not in args.given:
-                args.assign(key, value)
-
-    def _adopt(self, args: RunArguments, key: str, value: Any, file_key: str) -> None:
-        ours = args.settings()[key]
-        if key in args.given and ours != value:
-            raise UserError(
-                f"--{key} is {ours}, but {file_key} in {self.name} makes it {value}; "
-                'give it in one place only, or write "auto" in the file'
-            )
-        value = tuple(value) if isinstance(value, list) else value
-        limits = next(spec.metadata["limits"] for name, _, spec in options(args) if name == key)
-        try:
-            check_limits(key, value, limits)
-        except UserError as error:
-            raise UserError(f"{file_key} in {self.name}: {error}") from error
-        args.assign(key, value)
-        self._adopted.add(key)
-
-    def _adopt_precision(self, args: RunArguments) -> None:
+    def _settings(self, precision: str) -> Iterator[tuple[str, str, Any]]:
+        """Each key of the file that stands for an option, with that option and its value."""
+        for file_key, key in SHARED_SETTINGS.items():
+            if file_key in self.values:
+                yield file_key, key, self.values[file_key]
+        if "scheduler" in self.tree:
+            yield "scheduler", "optim.schedule", "deepspeed"
+            yield "scheduler", "optim.deepspeed_scheduler", self.tree["scheduler"]
+        if (degree := self.values.get("tensor_parallel.autotp_size")) is not None:
+            yield "tensor_parallel.autotp_size", "parallel.tensor", max(degree, 1)
         enabled = {kind: self.values.get(f"{kind}.enabled") for kind in ("bf16", "fp16")}
         if all(enabled.values()):
             raise UserError(f"bf16.enabled and fp16.enabled are both true in {self.name}")
-        if args.train.precision == "auto":
-            args.given.discard("train.precision")
         for kind, on in enabled.items():
-            if on:
-                self._adopt(args, "train.precision", kind, f"{kind}.enabled")
-        for kind, on in enabled.items():
-            could_be = ("auto", "bf16") if kind == "bf16" else ("fp16",)
-            if on is False and args.train.precision in could_be:
-                self._adopt(args, "train.precision", "fp32", f"{kind}.enabled")
+            ruled_out = on is False and kind == precision.replace("auto", "bf16")
+            if on or (ruled_out and not any(enabled.values())):
+                yield f"{kind}.enabled", "train.precision", kind if on else "fp32"
 
-    def _adopt_accumulation(self, args: RunArguments, ranks: int) -> None:
+    def _omitted(self) -> Iterator[tuple[str, Any]]:
+        """What a block leaves out has DeepSpeed's default."""
+        torch_adam = self.values.get("optimizer.params.torch_adam")
+        for file_key, value in OMITTED.items():
+            if file_key.partition(".")[0] in self.tree and file_key not in flatten(self.tree):
+                key = SHARED_SETTINGS[file_key]
+                yield key, 0.01 if torch_adam and key == "optim.weight_decay" else value
+
+    def _with_accumulation(self, args: RunArguments, ranks: int) -> RunArguments:
         """Keep batch = micro-batch x accumulation x ranks, where the file fixes accumulation."""
-        passes = self.values.get("gradient_accumulation_steps")
-        if passes is None:
-            return
-        train = args.train
-        batch_is_set = "train.batch_size" in args.given or "train_batch_size" in self.values
-        micro = train.micro_batch_size or math.ceil(train.batch_size / (passes * ranks))
-        if batch_is_set and train.batch_size != micro * passes * ranks:
+        if (count := self.values.get("gradient_accumulation_steps")) is None:
+            return args
+        train, ranks = args.train, max(ranks // (args.parallel.tensor * args.parallel.sequence), 1)
+        batch_is_set = "train.batch_size" in args.given
+        micro = train.micro_batch_size or math.ceil(train.batch_size / (count * ranks))
+        if batch_is_set and train.batch_size != micro * count * ranks:
             raise UserError(
-                f"gradient_accumulation_steps in {self.name} is {passes}, but {passes} passes of "
-                f"{micro} examples on {ranks} ranks do not make the batch of {train.batch_size} "
+                f"gradient_accumulation_steps in {self.name} is {count}, but {count} times {micro} "
+                f"examples on {ranks} ranks do not make the batch of {train.batch_size} "
                 '(--train.batch_size, train_batch_size); write "auto" for it'
             )
-        if not batch_is_set and not train.micro_batch_size and train.batch_size % (passes * ranks):
+        if not batch_is_set and not train.micro_batch_size and train.batch_size % (count * ranks):
             raise UserError(
-                f"gradient_accumulation_steps in {self.name} is {passes}, which on {ranks} ranks "
+                f"gradient_accumulation_steps in {self.name} is {count}, which on {ranks} ranks "
                 f"does not divide the batch of {train.batch_size}; set --train.batch_size"
             )
-        train.batch_size, train.micro_batch_size = micro * passes * ranks, micro
-        self._adopted.add("train.batch_size")
+        train = replace(train, batch_size=micro * count * ranks, micro_batch_size=micro)
+        return replace(args, train=train, given=args.given | {"train.batch_size"})
 
 
 def _without_comments(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,14 +1,19 @@
-"""Writing so that a crash leaves the old file or the new one, and checking what was written."""
+"""Files: writing them whole or not at all, checking them, and telling ours from others."""
 
 import os
+import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
-RUN_FILE = "run.json"
+from config.errors import UserError
+
+RUN_FILE, STATE_FILE = "run.json", "state.json"  # They mark a run folder, and a checkpoint.
+DRAFT = ".partial-"
 
 
 def sync(path: Path) -> None:
@@ -20,14 +25,29 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.partial")
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A name beside `path` to make a file, a link or a folder under. It becomes `path` by a rename
+    if the block succeeds, so a crash leaves the old content or the new."""
+    draft = path.with_name(f"{DRAFT}{secrets.token_hex(4)}-{path.name}")
     try:
-        draft.write_bytes(content)
-        sync(draft)
+        yield draft
+        if not draft.is_symlink():
+            sync(draft)
         draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        remove(draft)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    with drafted(path) as draft:
+        draft.write_bytes(content)
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def checksum(path: Path) -> str:
@@ -51,18 +71,18 @@ def made(folder: Path) -> Iterator[None]:
                 path.rmdir()
 
 
-@contextmanager
-def scratch(folder: Path) -> Iterator[Path]:
-    """A new folder, which is gone after the block unless that has renamed it."""
-    folder.mkdir()
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
 def is_run_folder(folder: Path) -> bool:
     with suppress(OSError), (folder / RUN_FILE).open("rb") as file:
         start = file.read(200)
         return b'"format_version"' in start and b'"settings"' in start
     return False
+
+
+def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two equal keys, a JSON or YAML parser would drop the first in silence."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise UserError(f"the key {key!r} is there twice; keep one")
+        found[key] = value
+    return found

@@ -28,3 +28,8 @@ def start_logging() -> None:
     log.setLevel(logging.DEBUG)
     console = _Console(logging.INFO)
     log.handlers = [console if os.environ.get("RANK", "0") == "0" else logging.NullHandler()]
+
+
+def near(path: os.PathLike[str]) -> str:
+    """A path as it is shortest to read."""
+    return min(os.fspath(path), os.path.relpath(path), key=len)

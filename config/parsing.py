@@ -5,19 +5,20 @@ import difflib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import yaml
-from jsonargparse import ArgumentParser
 
 from config.arguments import RunArguments, options
-from config.checks import check_limits
-from config.errors import UserError, first_line
-from config.files import RUN_FILE, is_run_folder
-from config.keys import without_repeats
+from config.checks import check_limits, check_training
+from config.deepspeed_file import DeepSpeedFile
+from config.defaults import rank_count, with_defaults
+from config.errors import UserError
+from config.files import RUN_FILE, is_run_folder, without_repeats
 
 RECIPES = Path(__file__).parent / "recipes"
 LISTS, NUMBERS = list[str] | None, list[int] | None
@@ -26,26 +27,39 @@ POSITIONAL = "runs"
 NULL = "tag:yaml.org,2002:null"
 
 
-class Parser(ArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise UserError(first_line(ValueError(message)))
+def parse_training(argv: Sequence[str] | None, prog: str, about: str) -> RunArguments:
+    flags = without_local_rank(sys.argv[1:] if argv is None else argv)
+    args, _ = parse_arguments(flags or ["--config", "quickstart"], prog, about)
+    if not args.data.train:
+        raise UserError(
+            "--data.train is missing: name a file, a folder or a hub data set. "
+            "For a first try with no data, use --config quickstart"
+        )
+    return for_training(args, rank_count())
+
+
+def for_training(args: RunArguments, ranks: int) -> RunArguments:
+    """Checked arguments, with all that is known before any data or model is read."""
+    args = with_defaults(args, ranks)
+    if args.deepspeed_config:
+        args = DeepSpeedFile(args.deepspeed_config).adopt_into(args, ranks)
+    check_training(args)
+    return args
 
 
 def parse_arguments(
-    argv: Sequence[str], prog: str, about: str, verb: Any = None, shown: Sequence[str] = ("",)
-) -> RunArguments:
-    """Read the run's options, and fill `verb`, a dataclass of a verb's own options.
+    argv: Sequence[str], prog: str, about: str, verb: Any = None
+) -> tuple[RunArguments, Any]:
+    """The run's options, and those of `verb`, the dataclass of a verb's own.
 
     Every command takes every option, so that a run's config.yaml serves each verb.
-    Its help lists only the keys that start with one of `shown`.
     """
     if any(re.search("[\ud800-\udfff]", word) for word in argv):
         raise UserError("the command line is not UTF-8")
-    args = RunArguments()
     own = {key: (group, spec) for key, group, spec in options(verb)} if verb else {}
-    known = own | {key: (group, spec) for key, group, spec in options(args)}
+    known = own | {key: (group, spec) for key, group, spec in options(RunArguments)}
 
-    flags = _read_flags(argv, prog, about, known, (*own, *shown))
+    flags = _read_flags(argv, prog, about, known, (*own, *verb.also_reads) if verb else ("",))
     file = flags.pop("config", None)
     values = _read_file(file, known) if file else {}
     if file and is_run_folder(folder := Path(file).expanduser().resolve().parent):
@@ -56,13 +70,12 @@ def parse_arguments(
     if "train.epochs" in flags:
         values.pop("train.max_steps", None)  # It would override the flag.
     for key, value in (values | flags).items():
-        group, spec = known[key]
-        value = _typed(key, spec.type, value, from_flag=key in flags)
-        check_limits(key, value, spec.metadata["limits"])
-        setattr(group, spec.name, value)
-        if value is not None:
-            args.given.add(key)
-    return args
+        spec = known[key][1]
+        values[key] = _typed(key, spec.type, value, from_flag=key in flags)
+        check_limits(key, values[key], spec.metadata["limits"])
+    own_values = {key: values.pop(key) for key in own.keys() & values.keys()}
+    given = frozenset(key for key, value in values.items() if value is not None)
+    return RunArguments(given=given).with_settings(values), verb and verb(**own_values)
 
 
 def without_local_rank(argv: Sequence[str]) -> list[str]:
@@ -182,19 +195,29 @@ def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:
         if len(value) == 1 and _is_bracketed_list(key, value[0]):
             value = [name.strip(" \"'") for name in value[0][1:-1].split(",") if name.strip()]
         return None if not value or (from_flag and value == ["null"]) else value
-    if hint == NUMBERS and value not in (None, ["null"]):
-        listed = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-        value = re.findall(r"[^\s,\[\]]+", listed)
-    elif hint == NUMBERS:
+    if value in (None, "null", ["null"]) and type(None) in get_args(hint):
         return None
-    parser = Parser()
-    parser.add_argument("--value", type=hint)
     try:
-        if value is None and type(None) not in get_args(hint):
-            raise UserError("null")
-        return parser.parse_object({"value": value}).value
-    except UserError as error:
+        return _converted(get_args(hint)[0] if type(None) in get_args(hint) else hint, value)
+    except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"--{key} is {value!r}, but must be {_expected(hint)}") from error
+
+
+def _converted(kind: Any, value: Any) -> Any:
+    if kind in (int, float):
+        return kind(str(value))
+    if (container := get_origin(kind)) in (list, tuple):
+        listed = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        found = container(map(get_args(kind)[0], re.findall(r"[^\s,\[\]]+", listed)))
+        fits = container is list or len(found) == len(get_args(kind))
+    elif container is Literal:
+        found, fits = value, value in get_args(kind)
+    else:
+        found = yaml.safe_load(value) if isinstance(value, str) else value
+        fits = kind is not str and isinstance(found, container or kind)
+    if not fits:
+        raise ValueError(value)
+    return found
 
 
 def _is_bracketed_list(key: str, text: str) -> bool:

@@ -1,6 +1,10 @@
-"""A command as a whole process."""
+"""What is done to the whole process, and so only where llamatrain is the program that was started.
+
+docs/performance.md has what each of these gains.
+"""
 
 import atexit
+import ctypes
 import io
 import os
 import platform
@@ -9,27 +13,61 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
-# torch's aligned blocks leave crumbs beside them. While glibc caches the crumbs, a freed block is
+# torch's aligned blocks leave fragments beside them. While glibc caches those, a freed block is
 # just too small to be used again, and the heap grows by up to 40%.
-NO_CRUMBS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+SMALL_CACHES_OFF = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 RESTARTED = "LLAMATRAIN_RESTARTED"
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # As in malloc.h.
 
 
-def restart_with_tuned_heap() -> None:
-    """glibc reads these settings only as a program starts. The process keeps its id."""
-    if not os.environ.pop(RESTARTED, "") and may_tune_heap() and _is_own_process():
-        tunables = ":".join(filter(None, [NO_CRUMBS, os.environ.get("GLIBC_TUNABLES")]))
+def run_program(main: Callable[[], None], trains: bool) -> None:
+    if not _is_own_process():
+        return main()
+    if trains and not os.environ.pop(RESTARTED, "") and _may_tune_allocator():
+        # glibc reads these settings only as a program starts. The process keeps its id.
+        tunables = ":".join(filter(None, [SMALL_CACHES_OFF, os.environ.get("GLIBC_TUNABLES")]))
         environment = os.environ | {"GLIBC_TUNABLES": tunables, RESTARTED: "1"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # Closed. The next file to be opened would take its number.
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r"))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Any locale must take a model's text.
+    try:
+        main()
+    except SystemExit as end:
+        exit_without_teardown(int(end.code or 0))
+    exit_without_teardown(0)
 
 
-def may_tune_heap() -> bool:
+def exit_without_teardown(code: int) -> NoReturn:
+    """A gloo thread outlives its process group. If it frees its last tensor during Python's
+    teardown, the process aborts, and a finished run looks as if it had crashed."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)
+
+
+def tune_allocator(device: str, zero_stage: int | None) -> None:
+    """Have glibc reuse large blocks, or each step pays again for zeroed pages. But ZeRO-3's
+    gathered weights would leave holes as large as the model, so there they go back at once."""
+    keep, give_back = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}, {M_MMAP_THRESHOLD: 2**20}
+    if device == "cpu" and _may_tune_allocator() and _is_own_process():
+        for parameter, value in (give_back if zero_stage == 3 else keep).items():
+            ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def _may_tune_allocator() -> bool:
     return platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ
 
 
 def _is_own_process() -> bool:
-    """A debugger, a notebook or a user's script that runs ours must not be started over."""
+    """Not under a debugger or a profiler, nor in a notebook or a user's program."""
     here = Path(__file__).resolve()
     ours = here, here.parents[1] / "train.py", here.parents[1] / "cli.py"
     callers = (Path(frame.filename) for frame in traceback.extract_stack())
@@ -37,27 +75,3 @@ def _is_own_process() -> bool:
         caller.resolve() in ours or caller.name in ("llamatrain", "<frozen runpy>")
         for caller in callers
     )
-
-
-def as_process(main: Callable[[], None]) -> None:
-    """Run `main`, then leave without Python's teardown.
-
-    A gloo thread outlives its process group. If it frees its last tensor during the teardown,
-    the process aborts, and a finished run looks as if it had crashed.
-    """
-    for number, name in enumerate(("stdin", "stdout", "stderr")):
-        if getattr(sys, name) is None:  # Closed. The next file to be opened would take its number.
-            os.dup2(os.open(os.devnull, os.O_RDWR), number)
-            setattr(sys, name, os.fdopen(number, "w" if number else "r"))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # Any locale must take a model's text.
-    code = 0
-    try:
-        main()
-    except SystemExit as end:
-        code = int(end.code or 0)
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):
-            stream.flush()
-    os._exit(code)

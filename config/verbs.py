@@ -6,7 +6,7 @@ from typing import Any, Literal
 from config.arguments import option
 
 
-@dataclass
+@dataclass(frozen=True)
 class InspectArguments:
     """The output"""
 
@@ -15,7 +15,7 @@ class InspectArguments:
     show: int = option(3, "How many examples to show, without --json.", least=0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class EvaluateArguments:
     """The output"""
 
@@ -23,7 +23,7 @@ class EvaluateArguments:
     json: bool = option(False, "Print one JSON object: loss, perplexity, bits_per_byte and tokens.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class SamplingArguments:
     also_reads = ("seed", "model.source", "data.tokenizer", "data.chat_template", "train.precision")
     system: str | None = option(None, "A system message, for a model with a chat template.")
@@ -39,7 +39,7 @@ class SamplingArguments:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class GenerateArguments(SamplingArguments):
     """What to generate"""
 
@@ -51,12 +51,12 @@ class GenerateArguments(SamplingArguments):
     raw: bool = option(False, "Continue the prompt as plain text, even with a chat model.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ChatArguments(SamplingArguments):
     """The replies"""
 
 
-@dataclass
+@dataclass(frozen=True)
 class ReportArguments:
     """The report"""
 
@@ -67,14 +67,14 @@ class ReportArguments:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class ScoreArguments:
     """The output is a line of JSON for each record of --data.eval"""
 
     also_reads = ("model.source", "model.base", "data.", "train.precision", "train.micro")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ExportArguments:
     """What to write"""
 
@@ -91,7 +91,7 @@ class ExportArguments:
     shards: int = option(1, "For meta: the number of consolidated.NN.pth files.", least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class PlanArguments:
     """The hardware to plan for, and the output"""
 

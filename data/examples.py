@@ -11,9 +11,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from data.corpus import Corpus
-from data.lengths import Example
-from data.tally import Tally
+from data.records.corpus import Corpus
+from data.tokens.lengths import Example
+from data.tokens.tally import Tally
 
 Indices = NDArray[np.int64]
 
@@ -31,7 +31,12 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         row = self.dataset.data.fast_slice(int(self.rows[index]), 1)
         ids = row["ids"][0].values.to_numpy()
-        return Example(ids, *(row[name][0].as_py() for name in Example._fields[1:]))
+        found = Example(ids, *(row[name][0].as_py() for name in Example._fields[1:]))
+        place = found.place or f"window {self.rows[index] + 1}"
+        return found._replace(place=f"{self.corpus.files[found.file]}, {place}")
+
+    def take(self, indices: Iterable[int] | None = None) -> list[Example]:
+        return [self[index] for index in (range(len(self)) if indices is None else indices)]
 
     def column(self, name: str) -> NDArray[Any]:
         return self.dataset.data.column(name).to_numpy()[self.rows]
@@ -53,13 +58,13 @@ class Examples:
     def scored(self) -> Indices:
         return self.column("scored").astype(np.int64)
 
-    @cached_property
-    def checksums(self) -> NDArray[np.uint64]:
-        """Of each example's tokens and targets."""
-        return self.column("checksum")
-
     def select(self, which: NDArray[Any]) -> "Examples":
         return replace(self, rows=self.rows[which])
+
+    def split_off(self, rows: Indices) -> tuple["Examples", "Examples"]:
+        """The others, and these rows."""
+        chosen = np.isin(self.rows, rows)
+        return self.select(~chosen), self.select(chosen)
 
     def spread(self, most: int) -> "Examples":
         """At most `most` examples, evenly spaced, so that a sorted file is still represented."""
@@ -68,11 +73,7 @@ class Examples:
 
     def fingerprint(self) -> str:
         """Equal for equal tokens and targets in equal order, wherever the files lie."""
-        return xxhash.xxh3_128_hexdigest(self.checksums.tobytes())
-
-    def places(self, indices: Iterable[int]) -> list[str]:
-        examples, files = ((index, self[index]) for index in indices), self.corpus.files
-        return [f"{files[e.file]}, {e.place or f'window {self.rows[i] + 1}'}" for i, e in examples]
+        return xxhash.xxh3_128_hexdigest(self.column("checksum").tobytes())
 
     def record_digests(self) -> NDArray[np.uint64]:
         return self.column("digest")[self.column("opens_record")]

@@ -1,6 +1,8 @@
 """The training and the evaluation examples of a command."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,30 +10,49 @@ from transformers import PreTrainedTokenizerFast
 
 from config.arguments import DataArguments
 from config.errors import UserError
-from data.cache import tokenize
-from data.corpus import Corpus
 from data.examples import Examples, Indices
-from data.fields import IN_MESSAGE, USED
-from data.rows import Columns
-from data.sources import Selection, find_source
+from data.records.corpus import Corpus
+from data.records.fields import IN_MESSAGE, USED
+from data.records.rows import Columns
+from data.records.schemas import CHATS_OR_TEXT, PAIRS, RecordKind
+from data.records.sources import Selection, find_source
+from data.tokens.cache import tokenize
 
-USUAL_FRACTION = 0.05
+USUAL_FRACTION, SAMPLE_TOKENS = 0.05, 4096
 OWN_SHARE = 8  # A source or a text file of so many records or windows gives at least one.
+
+
+class Sizes(NamedTuple):
+    """Of each training example, for planning."""
+
+    lengths: Indices
+    scored: Indices
+    documents: int  # In an example.
 
 
 @dataclass(frozen=True)
 class Splits:
     train: Examples
     eval: Examples  # May be empty.
-
-    @classmethod
-    def holding_out(cls, examples: Examples, rows: Indices) -> "Splits":
-        held = np.isin(examples.rows, rows)
-        return cls(examples.select(~held), examples.select(held))
+    seq_len: int
+    most_evaluated: int
 
     @property
     def is_held_out(self) -> bool:
         return self.eval.dataset is self.train.dataset
+
+    @cached_property
+    def evaluated(self) -> Examples:
+        return self.eval.spread(self.most_evaluated)
+
+    @cached_property
+    def train_sample(self) -> Examples:
+        """A few fixed training examples, to be measured as the eval data is."""
+        return self.train.spread(max(int(SAMPLE_TOKENS / self.train.lengths.mean()), 8))
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.train.lengths, self.train.scored, self.train.corpus.kind.documents)
 
     def overlap(self) -> int:
         """How many evaluation records are training records too."""
@@ -39,11 +60,11 @@ class Splits:
 
 
 def find_corpora(
-    args: DataArguments, pairs: bool | None = False
+    args: DataArguments, kind: RecordKind | None
 ) -> tuple[Corpus | None, Corpus | None]:
     """The training files and the evaluation files, where each is named.
 
-    With `pairs` None, each holds pairs if its first record is one.
+    With no `kind`, each holds pairs if its first record is one.
     """
     columns = Columns.named_in(args)
     if args.split and not args.train:
@@ -51,8 +72,8 @@ def find_corpora(
 
     def corpus(names: list[str], selection: Selection, limit: int | None) -> Corpus:
         sources = [find_source(name, selection) for name in names]
-        found = Corpus(sources, columns, limit, for_training=selection.role == "train")
-        return replace(found, pairs=found.starts_with_pair() if pairs is None else pairs)
+        found = Corpus(sources, columns, kind or CHATS_OR_TEXT, limit, selection.role == "train")
+        return replace(found, kind=PAIRS) if not kind and found.starts_with_pair() else found
 
     train = evaluation = None
     if args.train:
@@ -63,14 +84,14 @@ def find_corpora(
 
 
 def load_examples(
-    corpus: Corpus, tokenizer: PreTrainedTokenizerFast, args: DataArguments
+    corpus: Corpus, tokenizer: PreTrainedTokenizerFast, seq_len: int, special_tokens_in_text: bool
 ) -> Examples:
-    assert args.seq_len
-    examples = tokenize(corpus, tokenizer, args.seq_len, args.special_tokens_in_text)
+    dataset, tally = tokenize(corpus, tokenizer, seq_len, special_tokens_in_text)
+    examples = Examples(dataset, np.arange(len(dataset)), corpus, tally)
     if examples.counts["dropped"] and not len(examples):
         raise UserError(
             f"{corpus.files[0]} has nothing left to score: no record fits --data.seq_len "
-            f"{args.seq_len}. Its longest conversation needs {examples.counts['longest']}"
+            f"{seq_len}. Its longest conversation needs {examples.counts['longest']}"
         )
     if not len(examples):
         raise UserError(f"{corpus.files[0]} is empty")

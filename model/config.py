@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from config.arguments import ModelArguments
-from config.defaults import fill_shape
+from config.defaults import with_shape
 from config.errors import UserError
 
 SHAPE = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "tie_embeddings")
@@ -36,8 +36,7 @@ class LlamaConfig:
 
     @classmethod
     def from_arguments(cls, args: ModelArguments, vocab_size: int, context: int) -> "LlamaConfig":
-        fill_shape(args)
-        shape = {name: getattr(args, name) for name in (*SHAPE, "rope_theta")}
+        shape = {name: getattr(with_shape(args), name) for name in (*SHAPE, "rope_theta")}
         config = cls(vocab_size, context, head_dim=shape["dim"] // shape["n_heads"], **shape)
         return replace(config.with_rope(args), context=context)
 

@@ -4,30 +4,20 @@ Parameters carry transformers' names and layout, so weights load and save with n
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from data.batch import Batch
 from model.attention import Attend, WithinDocuments, over_shared
 from model.config import LlamaConfig
 from model.head import Head
 from model.kernels import rms_norm, swiglu
 from model.rotary import Rotary, Rotation, rotate
 
-
-class Documents(Protocol):
-    """What the model reads of a `data.batches.Batch`."""
-
-    input_ids: Tensor
-    positions: Tensor
-    lengths: tuple[int, ...]
-    boundaries: Tensor
-    scored: Tensor
-    targets: Tensor
-    offset: int
-    shared: tuple[Tensor, Tensor] | None
+Output = Literal["loss", "log_probabilities", "rewards", "logits"]
 
 
 class RMSNorm(nn.Module):
@@ -149,43 +139,39 @@ class Llama(nn.Module):
         if self.config.tie_embeddings and not self.config.reward:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def forward(
-        self, batch: Documents, per_document: bool = False, caches: Sequence[Attend] = ()
-    ) -> Tensor:
-        """The summed loss of the scored tokens, or each document's log-probability of them.
+    def forward(self, batch: Batch, output: Output, caches: Sequence[Attend] = ()) -> Tensor:
+        """One of:
 
-        A reward model gives each document's reward, read at its last token.
-        With `caches`, as in generation, it gives the scored tokens' logits.
+        loss               [], summed over the scored tokens
+        log_probabilities  [documents], of each one's scored tokens
+        rewards            [documents], from a reward model, at each one's last token
+        logits             [scored, vocabulary], for generation, which brings its `caches`
         """
-        if caches:
-            return self._logits(batch, caches)
-        ends = batch.boundaries[1:].long() - batch.offset
-        with self._autocast(batch):
-            if self.config.reward:
+        device, dtype = batch.input_ids.device.type, self.autocast_dtype
+        with torch.autocast(device, dtype, enabled=bool(dtype)):
+            if output == "logits":
+                hidden = self.model(batch.input_ids, batch.positions, caches, batch.scored)
+                return self.lm_head(hidden)
+            ends = batch.boundaries[1:].long() - batch.offset
+            if output == "rewards":
                 rows = (ends - 1).clamp(0, len(batch.input_ids) - 1)
-                hidden = self._hidden(batch, rows)
-                # A document may end among another rank's tokens.
-                return self.sum_over_ranks(self.score(hidden)[:, 0].float() * (rows == ends - 1))
-            scores = self.lm_head(self._hidden(batch, batch.scored), batch.targets, per_document)
-        if per_document:
+                rewards = self.score(self._hidden(batch, rows))[:, 0].float()
+                # Under sequence parallelism, a document may end among another rank's tokens.
+                return self.sum_over_ranks(rewards * (rows == ends - 1))
+            hidden = self._hidden(batch, batch.scored)  # [scored, dim]
+            scores = self.lm_head(hidden, batch.targets, output == "log_probabilities")
+        if output == "log_probabilities":  # From [scored] to [documents].
             owners = torch.searchsorted(ends, batch.scored, right=True)
             sums = scores.new_zeros(len(ends), dtype=torch.float64)
             scores = sums.index_add(0, owners, scores.double())
         return self.sum_over_ranks(scores)
 
-    def _hidden(self, batch: Documents, wanted: Tensor) -> Tensor:
+    def _hidden(self, batch: Batch, wanted: Tensor) -> Tensor:
+        """The last hidden states of the `wanted` tokens."""
         ids, positions = batch.input_ids, batch.positions
         attend = self.across_ranks(WithinDocuments(batch.lengths, batch.boundaries))
-        if batch.shared:
+        if batch.shared:  # A beginning that documents share is computed once.
             computed, rows = batch.shared
             ids, positions, wanted = ids[computed], positions[computed], rows[wanted]
             attend = over_shared(attend, computed, rows)
         return self.model(ids, positions, [attend] * self.config.n_layers, wanted)
-
-    def _logits(self, batch: Documents, caches: Sequence[Attend]) -> Tensor:
-        with self._autocast(batch):
-            return self.lm_head(self.model(batch.input_ids, batch.positions, caches, batch.scored))
-
-    def _autocast(self, batch: Documents) -> torch.autocast:
-        device, dtype = batch.input_ids.device.type, self.autocast_dtype
-        return torch.autocast(device, dtype, enabled=bool(dtype))

@@ -1,5 +1,6 @@
 """Where a model's first weights come from. They are made one tensor at a time, by name."""
 
+import re
 import zlib
 from collections.abc import Callable
 from typing import Protocol
@@ -12,7 +13,10 @@ from model.llama import Llama
 
 Weights = Callable[[str, torch.Size], Tensor]
 INIT_STD = 0.02
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+BY_ROWS = re.compile(r"(q|k|v|gate|up)_proj\.(?!lora_A)|embed_tokens|lm_head")
+BY_COLUMNS = re.compile(r"(o|down)_proj\.(?!lora_B)")
 
 
 class Stored(Protocol):
@@ -88,3 +92,8 @@ def extended(stored: Stored, seed: int, added: range = range(0)) -> Weights:
         return torch.cat([known, known.mean(0) + noise, spare])
 
     return read
+
+
+def split_axis(name: str) -> int | None:
+    """Along which tensor parallelism cuts a parameter. None if each rank holds it whole."""
+    return 0 if BY_ROWS.search(name) else 1 if BY_COLUMNS.search(name) else None

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from config.arguments import OptimArguments
-from optim.muon import Muon
+from optim.muon import AdamW, Muon
 
 
 class Group(NamedTuple):
@@ -16,15 +16,15 @@ class Group(NamedTuple):
 
 
 def parameter_groups(
-    model: nn.Module, args: OptimArguments, released: Collection[str]
+    model: nn.Module, args: OptimArguments, lr: float, released: Collection[str]
 ) -> list[Group]:
     """Released weights get groups of their own, since their count of steps starts later."""
     muon_decay = args.weight_decay if args.muon_weight_decay is None else args.muon_weight_decay
     kinds: dict[str, dict[str, Any]] = {
-        "decayed": {"lr": args.lr, "weight_decay": args.weight_decay},
-        "undecayed": {"lr": args.lr, "weight_decay": 0.0},
+        "decayed": {"lr": lr, "weight_decay": args.weight_decay},
+        "undecayed": {"lr": lr, "weight_decay": 0.0},
         "muon": {
-            "lr": args.lr if args.muon_lr is None else args.muon_lr,
+            "lr": lr if args.muon_lr is None else args.muon_lr,
             "weight_decay": muon_decay,
             "muon_momentum": args.muon_momentum,
             "muon_steps": args.muon_steps,
@@ -52,14 +52,14 @@ def moment_names(settings: dict[str, Any]) -> tuple[str, ...]:
 
 def build_optimizer(
     model: nn.Module, groups: list[Group], args: OptimArguments, fast_bf16: bool
-) -> torch.optim.AdamW:
+) -> AdamW:
     listed = [
         # With its initial_lr, a schedule can start at any step.
         {"params": [*map(model.get_parameter, names)], "initial_lr": settings["lr"], **settings}
         for names, settings in groups
     ]
     if args.name == "adamw":
-        return torch.optim.AdamW(listed, betas=args.betas, eps=args.eps, fused=True)
+        return AdamW(listed, betas=args.betas, eps=args.eps, fused=True)
     muon = Muon(listed, betas=args.betas, eps=args.eps, fused=True)
     muon.dtype = torch.bfloat16 if fast_bf16 else torch.float32
     return muon

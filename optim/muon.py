@@ -1,6 +1,6 @@
-"""Muon for some parameter groups, and AdamW for the others.
+"""The optimizers: AdamW, and Muon for some parameter groups with AdamW for the others.
 
-Under ZeRO this is handed flat slices whose gradients the engine has already unscaled, clipped and
+Under ZeRO, Muon is handed flat slices whose gradients the engine has already unscaled, clipped and
 checked, just as for AdamW. Momentum is element-wise, so it stays sliced. Only the orthogonalisation
 needs whole matrices, and the ranks share those out.
 """
@@ -31,7 +31,14 @@ def orthogonalise(matrices: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
     return x.mT if tall else x
 
 
-class Muon(torch.optim.AdamW):
+class AdamW(torch.optim.AdamW):
+    """The fused kernel divides by the one and skips on the other, with no wait for the device."""
+
+    grad_scale: Tensor
+    found_inf: Tensor
+
+
+class Muon(AdamW):
     dtype = torch.float32  # Of the iteration.
     _parts: dict[Tensor, list[Part]] | None = None
     _device: torch.device | None = None

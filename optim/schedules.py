@@ -7,16 +7,17 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from config.arguments import OptimArguments
+from config.defaults import Rates
 from config.errors import UserError
 
 Schedule = Callable[[int], float]
 
 
-def build_schedule(args: OptimArguments, steps: int) -> Schedule:
+def build_schedule(args: OptimArguments, rates: Rates) -> Schedule:
     if args.schedule == "deepspeed":
-        return _deepspeed_schedule(args, steps)
-    warmup, floor = args.warmup_steps or 0, args.min_lr_ratio
-    decay = (args.decay_steps or 0) if args.schedule == "wsd" else steps - warmup
+        return _deepspeed_schedule(args, rates)
+    steps, warmup, floor = rates.steps, rates.warmup_steps, args.min_lr_ratio
+    decay = (rates.decay_steps or 0) if args.schedule == "wsd" else steps - warmup
 
     def share(update: int) -> float:
         if update <= warmup:
@@ -39,17 +40,17 @@ def build_scheduler(optimizer: torch.optim.Optimizer, schedule: Schedule, done: 
     return LambdaLR(optimizer, lambda finished: schedule(finished + 1), last_epoch=done - 1)
 
 
-def _deepspeed_schedule(args: OptimArguments, steps: int) -> Schedule:
+def _deepspeed_schedule(args: OptimArguments, rates: Rates) -> Schedule:
     """Read the rates off DeepSpeed's own scheduler, so that its block means the same anywhere."""
     from config.deepspeed_import import deepspeed
 
-    assert args.deepspeed_scheduler and args.lr is not None
-    peak, kind = args.lr, args.deepspeed_scheduler["type"]
-    filled: dict[str, float | None] = {"warmup_num_steps": args.warmup_steps}
+    assert args.deepspeed_scheduler
+    peak, kind = rates.peak, args.deepspeed_scheduler["type"]
+    filled: dict[str, float | None] = {"warmup_num_steps": rates.warmup_steps}
     if kind != "WarmupCosineLR":
         filled |= {"warmup_min_lr": 0.0, "warmup_max_lr": peak}
     if kind != "WarmupLR":
-        filled["total_num_steps"] = steps
+        filled["total_num_steps"] = rates.steps
     given = {k: v for k, v in args.deepspeed_scheduler.get("params", {}).items() if v != "auto"}
 
     probe = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=peak)

@@ -23,11 +23,11 @@ def infinite_gradient(rank, steps):
         if output.requires_grad:
             output.register_hook(lambda grad: torch.full_like(grad, torch.inf))
 
-    def train_step(trainer, indices):
+    def train_step(trainer, step):
         if not (is_rank(rank) and trainer.state.step + 1 in steps):
-            return original(trainer, indices)
+            return original(trainer, step)
         with trainer.model.model.layers[0].register_forward_hook(poison):
-            return original(trainer, indices)
+            return original(trainer, step)
 
     with patch.object(SFTrainer, "train_step", train_step):
         yield
@@ -53,7 +53,7 @@ def no_room(rank, step, largest):
 @contextmanager
 def fp16_overflow(rank, steps):
     """DeepSpeed refuses fp16 on a CPU that is slow at it, but its arithmetic works there."""
-    from trainer.zero import deepspeed
+    from config.deepspeed_import import deepspeed
 
     accelerator = deepspeed.get_accelerator()
     with (

@@ -28,6 +28,16 @@ WORDS = "red green blue cat dog owl runs sleeps sings under over near hill lake 
 # Widths that 3 ranks do not divide, and grouped queries.
 TINY = "--model.dim 32 --model.n_layers 2 --model.n_heads 4 --model.n_kv_heads 2 --model.ffn_dim 50"
 CURVES = ("lr", "train_loss", "grad_norm", "eval_loss", "sample_loss", "tokens", "epoch")
+METHODS = {
+    "muon": "--optim.name muon --optim.grad_clip 0.5",
+    "frozen": "--freeze.layers [0] --freeze.norms --model.activation_checkpointing",
+    "released": "--freeze.all_but_last 1 --freeze.until_step 3 --optim.name muon",
+    "lora": "--lora.rank 3 --data.add_tokens cat --model.activation_checkpointing",
+    "reward": "--task reward",
+    "dpo": "--task dpo --optim.lr 3e-4",
+}
+# The last step of an epoch has one example, so a rank is left with none.
+SHORT = "--train.max_steps 8 --train.eval_every 4 --train.micro_batch_size 2 --data.max_examples 21"
 
 
 class Result(NamedTuple):
@@ -70,6 +80,10 @@ def inspect(path, *parts):
 
 def evaluate(source, *parts):
     return json.loads(ok("evaluate --json --model.source", source, *parts).out)
+
+
+def plan(*parts):
+    return json.loads(ok("plan --json", *parts).out)
 
 
 def tiny_run(data, folder, *parts):

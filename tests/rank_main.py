@@ -13,7 +13,7 @@ import faults
 import torch
 from helpers import call
 
-from config.process import as_process
+from config.process import exit_without_teardown
 
 
 def main():
@@ -31,4 +31,5 @@ def main():
     torch.distributed.destroy_process_group()
 
 
-as_process(main)
+main()
+exit_without_teardown(0)

@@ -61,3 +61,13 @@ def random_model(model_type="llama", **changes):
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)
     return model.eval()
+
+
+def stepped(make, steps):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    scheduler, rates = make(optimizer), []
+    for _ in range(steps):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return rates

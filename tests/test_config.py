@@ -5,17 +5,16 @@ import sys
 import pytest
 from helpers import ROOT, call, refused
 
-import train
 from config.arguments import RunArguments, options
 from config.checks import check_training
-from config.parsing import parse_arguments, recipe_names
+from config.parsing import parse_arguments, parse_training, recipe_names
 from config.verbs import GenerateArguments
 from model.config import LlamaConfig
 from model.weights import empty_model
 
 
-def parse(*argv, verb=None):
-    return parse_arguments([str(word) for word in argv], "train", "", verb)
+def parse(*argv):
+    return parse_arguments([str(word) for word in argv], "train", "")[0]
 
 
 def test_flags_win_over_the_file_in_any_order(tmp_path):
@@ -66,8 +65,7 @@ def test_a_switch_needs_no_value():
 
 @pytest.mark.parametrize("text", ["a: b", "007", "null", "[1, 2]", "{x}", "", "- item", "true"])
 def test_a_prompt_stays_as_typed(text):
-    own = GenerateArguments()
-    parse(f"--prompt={text}", verb=own)
+    _, own = parse_arguments([f"--prompt={text}"], "generate", "", GenerateArguments)
     assert own.prompt == text
 
 
@@ -111,12 +109,9 @@ def test_a_mistake_in_a_file_is_named(tmp_path, text, named):
     assert named in refused("train --config", tmp_path / "run.yaml")
 
 
-def test_only_the_quick_start_may_leave_out_its_data(monkeypatch):
+def test_only_the_quick_start_may_leave_out_its_data():
     assert "--data.train is missing" in refused("train --train.max_steps 1")
-    seen = []
-    monkeypatch.setattr(train, "run", lambda args, *rest: seen.append(args.data.train))
-    train.main(["--local_rank=0"])
-    assert seen == [["python-reference"]]
+    assert parse_training(["--local_rank=0"], "", "").data.train == ["python-reference"]
 
 
 def test_help_explains_every_option_without_importing_torch():

@@ -7,9 +7,10 @@ from unittest.mock import patch
 import pytest
 import torch
 from helpers import assert_same_curves, metrics, ok, on_ranks, refused, tiny_run, words
-from test_schedules import stepped
+from references import stepped
 
 from config.deepspeed_file import DeepSpeedFile
+from config.defaults import default_rates
 from config.errors import UserError
 from config.parsing import parse_arguments
 from optim.schedules import build_schedule
@@ -53,15 +54,12 @@ def written(folder, config):
 
 
 def adopted(folder, config, flags="", ranks=2):
-    args, file = parse_arguments(words(flags), "", ""), DeepSpeedFile(str(written(folder, config)))
-    file.adopt_into(args, ranks)
-    return args, file
+    file = DeepSpeedFile(str(written(folder, config)))
+    return file.adopt_into(parse_arguments(words(flags), "", "")[0], ranks), file
 
 
 def test_auto_values_are_filled_from_the_arguments(tmp_path):
-    flags = "--train.micro_batch_size 2 --optim.grad_clip 0.3 --train.precision bf16"
-    args, file = adopted(tmp_path, ALL_AUTO, flags)
-    config = file.engine_config(args, dim=100, passes=2)
+    config = adopted(tmp_path, ALL_AUTO)[1].engine_config("bf16", 2, 2, clip=0.3, dim=100)
     assert "auto" not in json.dumps(config)
     assert (config["gradient_clipping"], config["bf16"]["enabled"]) == (0.3, True)
     assert list(config["zero_optimization"].values()) == [3, 10000, 9000, 1000, 0]
@@ -139,7 +137,7 @@ def test_a_scheduler_block_keeps_deepspeeds_meaning(tmp_path, kind, params):
 
     params = params | {"warmup_num_steps": 4}
     args, _ = adopted(tmp_path, {"scheduler": {"type": kind, "params": params}}, "--optim.lr 1")
-    schedule = build_schedule(args.optim, 12)
+    schedule = build_schedule(args.optim, default_rates(args, 12, 64))
     expected = stepped(lambda optimizer: getattr(lr_schedules, kind)(optimizer, **params), 12)
     assert [schedule(update) for update in range(1, 13)] == pytest.approx(expected)
 
@@ -172,7 +170,10 @@ def test_every_spelling_that_deepspeed_reads_is_read_alike(tmp_path):
     zero |= {"cpu_offload": True, "offload_param": None, "zero_quantized_weights": False}
     config = {"zero_optimization": zero | {"overlap_comm": "true"}, "bfloat16": {"enabled": True}}
     args, file = adopted(tmp_path, config, "--train.micro_batch_size 1")
-    ours, theirs = get_zero_config(file.engine_config(args, 100, 1)), get_zero_config(config)
+    ours, theirs = (
+        get_zero_config(file.engine_config("bf16", 1, 1, 1, 100)),
+        get_zero_config(config),
+    )
     for key in ("stage", "max_live_parameters", "offload_optimizer", "overlap_comm"):
         assert getattr(ours, key) == getattr(theirs, key)
     assert (args.train.precision, ours.prefetch_bucket_size) == ("bf16", 9000)

@@ -78,7 +78,7 @@ def test_every_sample_record_gives_an_example(tmp_path, page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_options_recipes_and_links_exist(page):
     text, groups = page.read_text(), [RunArguments, *VERB_ARGUMENTS.values()]
-    known = {key for group in groups for key, _, _ in options(group())}
+    known = {key for group in groups for key, _, _ in options(group)}
     assert set(re.findall(r"--(\w+\.\w+)", text)) <= known
     assert set(re.findall(r"train\.py --config ([\w-]+) ", text)) <= set(recipe_names())
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):

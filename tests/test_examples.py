@@ -10,10 +10,11 @@ import sentencepiece
 from helpers import ROOT, TINY, chat_records, inspect, ok, refused, write_jsonl
 from transformers import AutoTokenizer
 
-from config.arguments import DataArguments
-from data import corpus, workers
-from data.splits import Splits, choose_held_out, find_corpora, load_examples
-from data.tokenizer import load_tokenizer
+from config.arguments import DataArguments, RunArguments
+from data.records import corpus
+from data.tokens import workers
+from data.tokens.tokenizer import load_tokenizer
+from trainer.data import load_data
 
 PROSE = "\n".join(list(topics.values())[:6]) + "naïve  東京。🦙\n"
 
@@ -28,10 +29,9 @@ def all_ids(path, *flags):
     return [token for row in inspect(path, *flags) for token in row["input_ids"]]
 
 
-def splits(*paths, fraction=None, scored=2000):
-    args = DataArguments(train=list(map(str, paths)), seq_len=64)
-    examples = load_examples(find_corpora(args)[0], load_tokenizer("bytes"), args)
-    return Splits.holding_out(examples, choose_held_out(examples, fraction, scored))
+def splits(path, fraction):
+    data = DataArguments(train=[str(path)], seq_len=64, eval_fraction=fraction)
+    return load_data(RunArguments(data=data), None, None)[1]
 
 
 def test_bytes_is_a_real_tokenizer_whose_ids_are_the_bytes(tmp_path):

@@ -8,14 +8,14 @@ import gguf
 import pytest
 import torch
 from helpers import call, ok, refused, tiny_run
+from models import ROPES, documents, reference_logits
 from references import load, random_model
-from test_model import ROPES, documents, reference_logits
 from tokenizers import normalizers
 from transformers import AutoModelForCausalLM
 
 from benchmarks.llama_cpp import compare, llama_server
-from data.prompts import Prompt
-from data.tokenizer import load_tokenizer
+from data.records.prompts import Prompt
+from data.tokens.tokenizer import load_tokenizer
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama.cpp")
 TEXTS = ["red cat", "It's 12,345 o'clock:\n\tnaïve  café   7", "東京 🦙 over\n\nthe hill"]

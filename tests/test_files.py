@@ -11,7 +11,7 @@ from helpers import chat_records, inspect, ok, refused, write_jsonl, write_table
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data import readers
+from data.records import readers
 
 PAIRS = [
     {"prompt": 'Say "hi", twice; then\tstop', "response": "hi,\nhi"},

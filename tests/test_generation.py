@@ -18,12 +18,12 @@ from helpers import (
     tiny_run,
     write_jsonl,
 )
+from models import CPU, documents, ours
 from references import load, random_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_model import CPU, documents, ours
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
-from model.sampling import Sampling, TokenSource
+from model.generation.sampling import Sampling, TokenSource
 
 PROMPTS = ["red cat", "[owl, dog]", "sings near the old barn"]
 GREEDY = "--temperature 0 --max_new_tokens 30"

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 from helpers import (
+    METHODS,
+    SHORT,
     assert_same_curves,
     chat_records,
     launcher,
@@ -18,12 +20,10 @@ from helpers import (
     write_jsonl,
     zero_file,
 )
+from models import batch_of, documents, logits, ours, related_documents
 from references import random_model, transformers_loss
-from test_method_layouts import METHODS, SHORT
-from test_model import batch_of, documents, logits, ours
-from test_prefixes import related_documents
 
-from model.sampling import Sampling, TokenSource
+from model.generation.sampling import Sampling, TokenSource
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 CUDA = torch.device("cuda")
@@ -99,7 +99,7 @@ def test_logits_loss_and_gradients_match_the_cpu(tmp_path, dtype, tolerance, len
     torch.testing.assert_close(found, logits(cpu, docs), rtol=0, atol=tolerance)
 
     gpu.autocast_dtype = dtype
-    loss, expected = gpu(batch_of(docs, CUDA)), cpu(batch_of(docs))
+    loss, expected = gpu(batch_of(docs, CUDA), "loss"), cpu(batch_of(docs), "loss")
     loss.backward()
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=tolerance / 10)
@@ -119,10 +119,10 @@ def test_forward_and_backward_never_wait_for_the_device(tmp_path):
     random_model(hidden_size=128).save_pretrained(tmp_path)
     model, docs = ours(tmp_path, CUDA), documents(50, 70)
     model.autocast_dtype = torch.bfloat16
-    expected = model(batch_of(docs, CUDA))
+    expected = model(batch_of(docs, CUDA), "loss")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = model(batch_of(docs, CUDA))
+        loss = model(batch_of(docs, CUDA), "loss")
         loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

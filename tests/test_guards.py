@@ -34,10 +34,10 @@ def test_diverged_weights_displace_no_good_checkpoint(tmp_path, chats, monkeypat
 def test_a_loss_that_is_not_finite_skips_the_update(tmp_path, chats, monkeypatch):
     original = SFTrainer.train_step
 
-    def train_step(trainer, indices):
+    def train_step(trainer, step):
         extra = torch.inf if trainer.state.step == 2 else 0.0
         with trainer.model.register_forward_hook(lambda module, inputs, loss: loss + extra):
-            return original(trainer, indices)
+            return original(trainer, step)
 
     with faults.infinite_gradient(0, [3]):
         ok(tiny_run(chats, tmp_path / "gradient"))

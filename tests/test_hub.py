@@ -14,7 +14,7 @@ from helpers import ROOT, chat_records, words, write_jsonl
 from peft import LoraConfig, get_peft_model
 from references import random_model
 
-from data.tokenizer import load_tokenizer
+from data.tokens.tokenizer import load_tokenizer
 
 pytestmark = (
     pytest.mark.long

@@ -7,9 +7,9 @@ import shutil
 import pytest
 import torch
 from helpers import ok, refused
+from models import LLAMA3, documents, reference_logits
 from peft import PeftModel
 from references import load, random_model
-from test_model import LLAMA3, documents, reference_logits
 from torch.nn.functional import rms_norm, silu
 
 PARAMS = {

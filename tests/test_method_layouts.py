@@ -3,6 +3,8 @@
 import pytest
 import torch
 from helpers import (
+    METHODS,
+    SHORT,
     assert_same_curves,
     ok,
     on_ranks,
@@ -14,16 +16,6 @@ from helpers import (
 )
 from safetensors.torch import load_file
 
-METHODS = {
-    "muon": "--optim.name muon --optim.grad_clip 0.5",
-    "frozen": "--freeze.layers [0] --freeze.norms --model.activation_checkpointing",
-    "released": "--freeze.all_but_last 1 --freeze.until_step 3 --optim.name muon",
-    "lora": "--lora.rank 3 --data.add_tokens cat --model.activation_checkpointing",
-    "reward": "--task reward",
-    "dpo": "--task dpo --optim.lr 3e-4",
-}
-# The last step of an epoch has one example, so a rank is left with none.
-SHORT = "--train.max_steps 8 --train.eval_every 4 --train.micro_batch_size 2 --data.max_examples 21"
 KEYS = ("train_loss", "eval_loss", "grad_norm", "margin", "eval_margin")
 
 

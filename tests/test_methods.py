@@ -110,12 +110,12 @@ def test_frozen_weights_stay_identical_and_have_no_state(tmp_path, chats, base, 
 def test_no_backward_pass_runs_below_the_lowest_trained_layer(tmp_path, chats, monkeypatch):
     original, tracked = SFTrainer.set_up, set()
 
-    def set_up(trainer):
+    def set_up(trainer, weights):
         for index, block in enumerate(trainer.model.model.layers):
             block.register_forward_hook(
                 lambda m, i, out, n=index: tracked.update([n] * out.requires_grad)
             )
-        return original(trainer)
+        return original(trainer, weights)
 
     monkeypatch.setattr(SFTrainer, "set_up", set_up)
     ok(tiny_run(chats, tmp_path, "--freeze.all_but_last 1 --train.max_steps 1"))

@@ -3,70 +3,22 @@
 import json
 import math
 
-import numpy as np
 import pytest
 import torch
 from helpers import ok, refused, tiny_run
+from models import CPU, LLAMA3, ROPES, batch_of, documents, logits, ours, reference_logits
 from references import random_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from config.arguments import ModelArguments
-from data.batches import FILLER, collate
+from data.batch import collate
 from model import head
-from model.attention import WithinDocuments
 from model.config import LlamaConfig
 from model.formats import tensors
 from model.formats.config_json import write_config
 from model.rotary import frequencies
 from model.weights import empty_model, fill, random_weights
-from trainer.loading import open_folder
-
-CPU = torch.device("cpu")
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500000.0,
-    "factor": 32.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 256,
-}
-ROPES = {
-    "plain": {"rope_type": "default", "rope_theta": 1000.0},
-    "linear": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 4.0},
-    "llama3": LLAMA3,
-}
-
-
-def ours(folder, device=CPU, recompute=False):
-    source = open_folder(str(folder), ModelArguments())
-    stored = source.tensors()
-    model = empty_model(source.config)
-    model.model.recompute = recompute
-    return fill(model, lambda name, _: stored(name), device, torch.float32)
-
-
-def batch_of(documents, device=CPU, start=1):
-    examples = [
-        FILLER._replace(ids=np.array(ids), length=len(ids), spans=[start, len(ids)])
-        for ids in documents
-    ]
-    return collate(examples, device)
-
-
-def logits(model, documents):
-    batch = batch_of(documents, model.lm_head.weight.device)
-    attends = [WithinDocuments(batch.lengths, batch.boundaries)] * model.config.n_layers
-    return model.lm_head(model.model(batch.input_ids, batch.positions, attends))
-
-
-def documents(*lengths):
-    rng = np.random.default_rng(0)
-    return [rng.integers(0, 258, length).tolist() for length in lengths]
-
-
-def reference_logits(model, docs):
-    return torch.cat([model(torch.tensor([ids])).logits[0] for ids in docs])
 
 
 def edit_config(folder, **changes):
@@ -127,7 +79,7 @@ def test_each_documents_log_probability_and_its_gradient_match_transformers(tmp_
     reference = random_model()
     reference.save_pretrained(tmp_path)
     model, docs, factors = ours(tmp_path), documents(30, 11), torch.tensor([0.3, -2.0])
-    found = model(batch_of(docs), per_document=True).float()
+    found = model(batch_of(docs), "log_probabilities").float()
     rows = [torch.tensor([ids]) for ids in docs]
     expected = torch.stack([-reference(row, labels=row).loss * (row.shape[1] - 1) for row in rows])
     (found @ factors).backward()
@@ -183,7 +135,7 @@ def test_chunked_loss_and_gradients_match_transformers(tmp_path, monkeypatch, ti
     reference = random_model(tie_word_embeddings=tied)
     reference.save_pretrained(tmp_path)
     model, docs = ours(tmp_path, recompute=recompute), documents(30, 11)
-    loss = model(batch_of(docs, start=5))
+    loss = model(batch_of(docs, start=5), "loss")
     expected = sum(
         torch.nn.functional.cross_entropy(
             reference(torch.tensor([ids])).logits[0, 4:-1], torch.tensor(ids[5:]), reduction="sum"
@@ -202,7 +154,7 @@ def test_chunked_loss_and_gradients_match_transformers(tmp_path, monkeypatch, ti
 def test_a_batch_with_no_target_has_zero_loss_and_zero_gradients(tmp_path):
     random_model().save_pretrained(tmp_path)
     model = ours(tmp_path)
-    loss = model(collate([], CPU))
+    loss = model(collate([], CPU, {}), "loss")
     loss.backward()
     assert loss == 0
     assert all(not parameter.grad.any() for parameter in model.parameters())
@@ -216,7 +168,9 @@ def test_new_weights_have_the_usual_scale():
             assert (parameter == 1).all()
         else:
             assert parameter.std().item() == pytest.approx(0.02, rel=0.1)
-    assert model(batch_of(documents(50))).item() / 49 == pytest.approx(math.log(258), abs=0.1)
+    assert model(batch_of(documents(50)), "loss").item() / 49 == pytest.approx(
+        math.log(258), abs=0.1
+    )
 
 
 def test_a_large_model_is_saved_in_shards_that_transformers_reads(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from helpers import (
 )
 from references import load, random_model
 
-from data.tokenizer import load_tokenizer
+from data.tokens.tokenizer import load_tokenizer
 
 EMBEDDING = "model.embed_tokens.weight"
 

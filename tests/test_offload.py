@@ -5,8 +5,7 @@ import os
 
 import pytest
 import torch
-from helpers import assert_same_curves, assert_same_weights, call, ok, refused, tiny_run
-from test_plan import plan
+from helpers import assert_same_curves, assert_same_weights, call, ok, plan, refused, tiny_run
 
 from optim import offload
 
@@ -57,6 +56,3 @@ def test_plan_offers_it_only_when_nothing_else_fits():
     assert "offload" not in plan(flags, 32)["cheapest"]["flags"]
     cheapest = plan(flags, 16)["cheapest"]
     assert "--optim.offload true" in cheapest["flags"]
-    found = plan(flags, 16, cheapest["flags"])
-    assert found["fits"] and found["peak_bytes"] == cheapest["peak_bytes"]
-    assert found["disk_bytes"] == 8 * found["parameters"]

@@ -1,20 +1,18 @@
 """plan, the defaults that follow from it, the count of arithmetic, and compiling."""
 
-import json
+import sys
 
 import pytest
 import torch
-from helpers import assert_same_curves, metrics, ok, refused, tiny_run
+from helpers import assert_same_curves, metrics, ok, plan, refused, tiny_run, words
+from models import batch_of, documents, ours
 from references import random_model
-from test_model import batch_of, documents, ours
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from trainer.speed import Arithmetic
-
-
-def plan(*flags):
-    return json.loads(ok("plan --json", *flags).out)
+from benchmarks.measure import measure
+from trainer.planning.speed import Arithmetic
+from trainer.sft import SFTrainer
 
 
 def test_steps_and_tokens_are_those_of_the_run(tmp_path, chats):
@@ -28,7 +26,6 @@ def test_steps_and_tokens_are_those_of_the_run(tmp_path, chats):
     )
     assert (found["steps"], found["tokens"]) == (last["step"], last["tokens"])
     assert found["parameters"] == model.num_parameters()
-    assert found["peak_bytes"] == sum(found["bytes"].values())
 
 
 def test_a_config_alone_is_planned_with_zeros_known_sizes(tmp_path):
@@ -45,16 +42,61 @@ def test_a_config_alone_is_planned_with_zeros_known_sizes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "hardware",
-    [
-        "--devices 64 --memory_gb 80 --parallel.tensor 2",
-        "--devices 128 --memory_gb 40 --data.seq_len 65536",
-    ],
+    "flags", ["", "--optim.name muon", "--lora.rank 4", "--freeze.all_but_last 1"]
 )
-def test_the_cheapest_layout_fits_when_it_is_asked_for(hardware):
-    cheapest = plan("--config llama2-70b", hardware)["cheapest"]
-    found = plan("--config llama2-70b", hardware, cheapest["flags"])
-    assert found["fits"] and found["peak_bytes"] == cheapest["peak_bytes"]
+def test_the_planned_bytes_are_those_of_a_real_steps_tensors(tmp_path, monkeypatch, flags):
+    random_model(hidden_size=64, num_hidden_layers=8).save_pretrained(tmp_path / "source")
+    (tmp_path / "a.txt").write_text("".join(map(str, range(600)))[:1023])
+    command = words(
+        "--data.tokenizer bytes --data.seq_len 256 --data.eval_fraction 0 --train.max_steps 1",
+        *("--train.micro_batch_size 1 --train.precision fp32 --train.save none", flags),
+        *("--model.source", tmp_path / "source", "--data.train", tmp_path / "a.txt"),
+    )
+    real, kept, backward, update = {}, {}, SFTrainer.backward, SFTrainer.update
+
+    def keep(tensor):
+        if not isinstance(tensor._base if tensor._is_view() else tensor, torch.nn.Parameter):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    def measured_backward(trainer, loss, last):
+        real.setdefault("activations", sum(kept.values()))
+        backward(trainer, loss, last)
+
+    def measured_update(trainer):
+        parameters = list(trainer.model.parameters())
+        real["weights"] = sum(p.nbytes for p in parameters)
+        real["gradients"] = sum(p.grad.nbytes for p in parameters if p.grad is not None)
+        norm, states = update(trainer), trainer.optimizer.state.values()
+        real["optimizer"] = sum(v.nbytes for state in states for v in state.values() if v.ndim)
+        return norm
+
+    monkeypatch.setattr(SFTrainer, "backward", measured_backward)
+    monkeypatch.setattr(SFTrainer, "update", measured_update)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        ok("train", command, "--output_dir", tmp_path / "run")
+    planned = plan(command)["bytes"]
+    assert (planned["weights"], planned["gradients"]) == (real["weights"], real["gradients"])
+    # Muon is allowed scratch space, and the backward pass half a block more than is kept for it.
+    assert 1 <= planned["optimizer"] / real["optimizer"] <= (4 if "muon" in flags else 1)
+    assert (
+        0.95 <= planned["activations"] / real["activations"] <= (1.6 if "freeze" in flags else 1.2)
+    )
+
+
+@pytest.mark.long
+def test_a_run_stays_within_the_peak_that_plan_promises_for_its_advice(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(map(str, range(3000)))[:8191])
+    command = words(
+        "--model.dim 768 --model.n_layers 12 --data.seq_len 512 --train.batch_size 2",
+        *("--train.max_steps 2 --data.eval_fraction 0 --data.train", tmp_path / "a.txt"),
+    )
+    advice = plan(command, "--hardware cpu --memory_gb 2.3")["cheapest"]
+    assert "--optim.offload true" in advice["flags"]
+    run = words(
+        [sys.executable], "train.py", command, advice["flags"], "--output_dir", tmp_path / "r"
+    )
+    assert measure(run).resident == pytest.approx(advice["peak_bytes"], rel=0.15)
 
 
 def test_less_memory_gives_smaller_passes_and_then_recomputation():
@@ -67,7 +109,7 @@ def test_less_memory_gives_smaller_passes_and_then_recomputation():
 
 
 def test_training_fits_itself_into_little_memory(tmp_path, chats, monkeypatch):
-    monkeypatch.setattr("trainer.preparing.device_memory", lambda *_: 10**8)
+    monkeypatch.setattr("trainer.planning.hardware.device_memory", lambda *_: 10**8)
     log = ok(tiny_run(chats, tmp_path, "--train.max_steps 1")).err
     assert "micro-batch 1, activation checkpointing" in log and "the run needs about" in log
 
@@ -79,7 +121,7 @@ def test_the_arithmetic_is_what_torch_counts(tmp_path, frozen):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not any(part in name for part in frozen))
     with FlopCounterMode(display=False) as counter:
-        model(batch).backward()
+        model(batch, "loss").backward()
     counted = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
     counted += 2 * 199 * 258 * 32 * (not frozen)  # It misses the head's addmm_.
     ours_ = Arithmetic(model, {n for n, p in model.named_parameters() if p.requires_grad})

@@ -5,18 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from models import batch_of, documents, ours, related_documents
 from references import random_model
-from test_model import batch_of, documents, ours
 from torch.utils.flop_counter import FlopCounterMode
 
-from data.prefixes import share_prefixes
-
-
-def related_documents():
-    """Two levels of sharing, a twin, a document within another, and a stranger between them."""
-    system, question, a, b, c, stranger = documents(12, 9, 7, 11, 5, 14)
-    asked = system + question
-    return [asked + a, stranger, system + c, asked + b, asked, asked + a]
+from data.batch import share_prefixes
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=6), max_size=8))
@@ -41,11 +34,11 @@ def test_log_probabilities_and_gradients_match_transformers(tmp_path, family, re
     model, docs = ours(tmp_path, recompute=recompute), related_documents()
     batch, factors = batch_of(docs), torch.linspace(-1, 0.5, len(docs))
     assert batch.shared
-    found = model(batch, per_document=True).float()
+    found = model(batch, "log_probabilities").float()
     rows = [torch.tensor([ids]) for ids in docs]
     expected = torch.stack([-reference(row, labels=row).loss * (row.shape[1] - 1) for row in rows])
     torch.testing.assert_close(found, expected)
-    (found @ factors + model(batch)).backward()
+    (found @ factors + model(batch, "loss")).backward()
     (expected @ factors - expected.sum()).backward()
     for name, parameter in reference.named_parameters():
         grad = model.get_parameter(name).grad
@@ -58,7 +51,7 @@ def test_shared_tokens_cost_no_matrix_products(tmp_path):
 
     def products(docs):
         with FlopCounterMode(display=False) as counter:
-            model(batch_of(docs, start=201)).backward()
+            model(batch_of(docs, start=201), "loss").backward()
         return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
 
     alike, unlike = [prompt + reply for reply in replies], documents(205, 205, 205, 205)

@@ -212,7 +212,7 @@ def test_a_constant_rate_has_a_report_however_long_the_run(finished):
 
 
 def test_no_fault_of_the_report_fails_a_run(tmp_path, chats, monkeypatch):
-    monkeypatch.setattr("report.charts.Chart.add", lambda *_: 1 / 0)
+    monkeypatch.setattr("runs.report.charts.Chart.add", lambda *_: 1 / 0)
     assert "report is not written" in ok(tiny_run(chats, tmp_path, "--train.max_steps 1")).err
 
 

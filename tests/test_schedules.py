@@ -1,24 +1,17 @@
 import pytest
-import torch
 import transformers
+from references import stepped
 
 from config.arguments import OptimArguments
+from config.defaults import Rates
 from optim.schedules import build_schedule, build_scheduler
 
 
-def shares(steps, **settings):
-    schedule = build_schedule(OptimArguments(lr=1.0, **{"warmup_steps": 0} | settings), steps)
+def shares(steps, warmup_steps=0, decay_steps=None, **settings):
+    schedule = build_schedule(
+        OptimArguments(**settings), Rates(steps, 1, warmup_steps, decay_steps)
+    )
     return [schedule(update) for update in range(1, steps + 1)]
-
-
-def stepped(make, steps):
-    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
-    scheduler, rates = make(optimizer), []
-    for _ in range(steps):
-        rates.append(optimizer.param_groups[0]["lr"])
-        optimizer.step()
-        scheduler.step()
-    return rates
 
 
 def test_noam_is_the_curve_of_attention_is_all_you_need():
@@ -54,7 +47,7 @@ def test_a_schedule_peaks_at_one_and_wastes_no_update(name, steps):
 
 
 def test_a_scheduler_can_start_at_any_step():
-    schedule = build_schedule(OptimArguments(schedule="cosine", warmup_steps=2), 10)
+    schedule = build_schedule(OptimArguments(schedule="cosine"), Rates(10, 1, 2, None))
 
     def resumed(optimizer):
         optimizer.param_groups[0]["initial_lr"] = 1.0

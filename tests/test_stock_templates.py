@@ -7,7 +7,7 @@ import pytest
 from helpers import CALL, CASES, STOCK, WEATHER, inspect, ok, targets, template, turn, write_jsonl
 from transformers import AutoTokenizer
 
-from data.tokenizer import load_tokenizer
+from data.tokens.tokenizer import load_tokenizer
 
 FAMILIES = "llama3|tinyllama|smollm2|mistral|qwen2|qwen3|deepseek_r1_distill"
 NAMES = sorted(path.stem for path in STOCK.glob("*.jinja") if re.match(FAMILIES, path.name))

@@ -16,10 +16,10 @@ from references import random_model
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
-from data.tokenizer import load_tokenizer
-from model.splitting import Slice
-from trainer.checkpoint import Checkpoint
-from trainer.moments import read_moments
+from data.tokens.tokenizer import load_tokenizer
+from parallel.splitting import Slice
+from runs.checkpoint import Checkpoint
+from runs.optimizer_state import read_moments
 
 MIXES, FIRST_SEED = 100, int(os.environ.get("LLAMATRAIN_SWEEP_SEED", 0))
 # Each method's flags, and the source that gives all of its tensors a gradient from step 1 on.

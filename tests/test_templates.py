@@ -18,8 +18,8 @@ from helpers import (
 from references import load, transformers_loss
 from transformers import AutoTokenizer
 
-from data.encoding import Encoder
-from data.tokenizer import load_tokenizer
+from data.tokens.encoding import Encoder
+from data.tokens.tokenizer import load_tokenizer
 
 LLAMA2 = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token + '[INST] ' }}"

@@ -33,7 +33,9 @@ from references import load, summed_loss, transformers_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import pipeline
 
-from data.order import Order, deal, passes_needed
+from data.tokens.lengths import Example
+from parallel.ranks import Ranks
+from parallel.runner import ModelRunner
 
 
 @pytest.fixture(scope="module")
@@ -191,15 +193,13 @@ def test_every_row_is_seen_once_an_epoch_with_the_short_step(tmp_path):
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 4), st.integers(1, 5))
-def test_dealing_gives_each_example_to_one_pass(examples, batch_size, ranks, micro):
-    order, lengths = Order(examples, batch_size, seed=1), np.arange(examples) % 7 + 1
-    passes, seen = passes_needed(batch_size, ranks, micro), []
-    for step in range(order.steps_per_epoch + 1, 2 * order.steps_per_epoch + 1):
-        for rank in range(ranks):
-            hands = deal(order.step(step), lengths, rank, ranks, passes)
-            assert len(hands) == passes and max(map(len, hands)) <= micro
-            seen += np.concatenate(hands).tolist()
-    assert sorted(seen) == list(range(examples))
+def test_sharding_gives_each_example_to_one_micro_batch(examples, batch_size, ranks, micro):
+    step = [Example(np.zeros(1), n % 7 + 1, []) for n in range(min(examples, batch_size))]
+    runners = (ModelRunner(None, Ranks(rank, ranks, "cpu"), micro) for rank in range(ranks))
+    shards = [runner.shards(step, room_for=batch_size) for runner in runners]
+    assert {len(own) for own in shards} == {math.ceil(batch_size / (ranks * micro))}
+    assert max(len(shard) for own in shards for shard in own) <= micro
+    assert sorted(i for own in shards for shard in own for i in shard) == list(range(len(step)))
 
 
 def test_an_overfitted_model_gives_its_answer_and_stops(tmp_path):

@@ -1,1 +1,1 @@
-"""The training loop, and all that keeps a run safe."""
+"""The training loop, and what it is set up with."""

@@ -1,61 +1,51 @@
-"""Measuring a model on some examples, with the same result on any number of ranks."""
+"""What a run measures as it goes. No state of the run is touched."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from config.arguments import RunArguments
+from config.verbs import SamplingArguments
+from data.records.prompts import Prompt
+from data.splits import Splits
+from data.statistics import thinks
+from model.build import ModelSpec
+from model.generation.generator import Generator
+from model.generation.sampling import Sampling
+from parallel.runner import ModelRunner
+from runs.metrics import Metrics
+from tasks.base import Task
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import nn
-from tqdm import tqdm
-
-from data.examples import Examples, Indices
-from data.order import passes_needed
-from trainer.ranks import Ranks
-
-if TYPE_CHECKING:
-    from trainer.objectives import Objective
-
-SAMPLE_TOKENS = 4096
+OPTION, TEMPERATURE = "--train.sample_prompt", 0.6
 
 
-@torch.no_grad()
-def measure(
-    objective: "Objective", module: nn.Module, examples: Examples, size: int, ranks: Ranks
-) -> dict[str, float]:
-    """The objective's means, in micro-batches of `size`."""
-    total = torch.zeros(len(objective.names), dtype=torch.float64, device=ranks.device)
-    for hand in _hands(module, examples, size, ranks):
-        total += objective.sums(module, examples, hand)
-    means = ranks.sum(ranks.once(total)) / objective.count(examples, np.arange(len(examples)))
-    return dict(zip(objective.names, means.tolist(), strict=True))
+class Evaluator:
+    def __init__(self, args: RunArguments, task: Task, model: ModelSpec, data: Splits) -> None:
+        self.task, self.data, self.tokenizer = task, data, model.vocabulary.tokenizer
+        self.prompts, self.seed = args.train.sample_prompt or [], args.seed
+        if self.prompts:
+            how = SamplingArguments(temperature=TEMPERATURE, thinking=thinks(data.train))
+            special = args.data.special_tokens_in_text
+            self.generator = generator = Generator(model.config, model.vocabulary, how, special)
+            self.ids = [generator.encode(Prompt.of(OPTION, text)) for text in self.prompts]
+            room = min(args.train.sample_tokens, *(generator.room(ids, OPTION) for ids in self.ids))
+            generator.sampling = Sampling(room, TEMPERATURE)
 
+    def __call__(self, runner: ModelRunner) -> Metrics:
+        line: Metrics = {"sample_loss": self.sample_loss(runner)}
+        if self.prompts:
+            line["samples"] = self.samples(runner)
+        if len(examples := self.data.evaluated):
+            means = self.task.measure(examples, runner)
+            means |= self.task.in_other_units(means["loss"], examples, self.tokenizer)
+            line |= {f"eval_{name}": value for name, value in means.items()}
+        return line
 
-@torch.no_grad()
-def per_document(
-    module: nn.Module, examples: Examples, size: int, ranks: Ranks
-) -> NDArray[np.float64]:
-    """Rewards or log-probabilities, as [examples, 2]. Only a pair fills the second column."""
-    found = torch.zeros(len(examples), 2, dtype=torch.float64, device=ranks.device)
-    for hand in _hands(module, examples, size, ranks):
-        values = module(ranks.batch(examples, hand), per_document=True)
-        if len(hand):
-            values = values.view(len(hand), -1).double()
-            found[torch.from_numpy(hand), : values.shape[1]] = values
-    return ranks.sum(ranks.once(found)).cpu().numpy()
+    def sample_loss(self, runner: ModelRunner) -> float:
+        return self.task.measure(self.data.train_sample, runner)["loss"]
 
-
-def training_sample(examples: Examples) -> Examples:
-    """A few fixed training examples, to be measured as the eval data is."""
-    return examples.spread(max(int(SAMPLE_TOKENS / examples.lengths.mean()), 8))
-
-
-def _hands(module: nn.Module, examples: Examples, size: int, ranks: Ranks) -> Iterator[Indices]:
-    passes = passes_needed(len(examples), ranks.data_size, size)
-    module.eval()
-    hands = ranks.hands(examples, np.arange(len(examples)), passes) if passes else []
-    # With disable=None, the bar is for terminals only.
-    yield from tqdm(
-        hands, "Measuring", leave=False, delay=3, disable=None if ranks.is_first else True
-    )
-    module.train()
+    def samples(self, runner: ModelRunner) -> list[dict[str, str]]:
+        """Every rank generates the same, since ZeRO-3 and tensor parallelism need them all."""
+        ranks, generator = runner.ranks, self.generator
+        source = generator.tokens_from(
+            runner.module, ranks.device, lambda own: ranks.gather(own)[0]
+        )
+        with runner.evaluating():
+            replies = generator.answer(source, self.ids, self.seed)
+        return [{"prompt": p, "reply": r} for p, r in zip(self.prompts, replies, strict=True)]

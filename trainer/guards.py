@@ -2,9 +2,24 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from config.errors import RunError
-from trainer.state import TrainState
+from runs.state import TrainState
+from trainer.signals import Stop
+
+
+class Outcome(NamedTuple):
+    """What the ranks agree on after a step."""
+
+    means: dict[str, float]  # The task's.
+    grad_norm: float
+    stop: Stop | None
+    overdue: bool  # For a checkpoint, by the clock.
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
 
 
 @dataclass(frozen=True)
@@ -18,8 +33,9 @@ class LossScaling:
     consecutive_hysteresis: bool = False
     min_loss_scale: float = 1
 
-    def start(self, state: TrainState) -> None:
-        state.loss_scale = self.loss_scale or state.loss_scale or 2.0**self.initial_scale_power
+    def start(self, state: TrainState, precision: str) -> None:
+        scale = self.loss_scale or state.loss_scale or 2.0**self.initial_scale_power
+        state.loss_scale = scale if precision == "fp16" else None
 
     def adjust(self, state: TrainState, overflowed: bool) -> None:
         if self.loss_scale or state.loss_scale is None:

@@ -1,220 +1,214 @@
-"""The only training loop. By itself it trains in plain PyTorch, on one device."""
+"""The only training loop. By itself it trains in plain PyTorch, on one device.
 
+A loader hands it steps, and a task turns each micro-batch into summed losses. It knows neither by
+name: see data/loader.py and tasks/base.py. Every rank runs all of this.
+"""
+
+import gc
 import math
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from config.arguments import OptimArguments, TrainArguments
 from config.logs import log
-from data.byte_counts import other_units
-from data.examples import Examples, Indices
-from data.order import Order, passes_needed
-from model.compiling import Compiler
-from model.weights import fill
+from data.loader import Loader, Step
+from model.build import ModelSpec
+from model.weights import DTYPES, Weights, fill
 from optim.groups import build_optimizer, parameter_groups
+from optim.muon import AdamW
 from optim.offload import Offload
-from optim.schedules import build_scheduler
+from optim.schedules import Schedule, build_scheduler
+from parallel.runner import ModelRunner, compile_model
+from runs.checkpoint import Checkpoint
+from runs.metrics import Metrics
+from runs.optimizer_state import PLAIN_FILE, read_moments, torch_save
+from runs.sinks import Sink
+from runs.sources import open_folder, open_source
+from runs.state import TrainState
+from runs.store import CheckpointStore
+from tasks.base import Task
 from trainer import guards
-from trainer.checkpoint import Checkpoint
-from trainer.evaluation import measure, training_sample
-from trainer.files import torch_save
-from trainer.hardware import DTYPES, choose_precision, keep_freed_memory
-from trainer.history import Metrics
-from trainer.job import Job
-from trainer.moments import PLAIN_FILE, read_moments
-from trainer.objectives import build_objective
-from trainer.progress import Progress
-from trainer.speed import Meter
-from trainer.state import TrainState
-from trainer.stops import STOPS, Stop
-
-
-class Outcome(NamedTuple):
-    """What the ranks agree on after a step."""
-
-    means: dict[str, float]  # The objective's.
-    grad_norm: float
-    stop: Stop | None
-    save_by_clock: bool
-
-    @property
-    def skipped(self) -> bool:
-        return not math.isfinite(self.grad_norm)
+from trainer.evaluation import Evaluator
+from trainer.planning.plan import Plan
+from trainer.planning.speed import Meter
+from trainer.signals import STOPS, SignalHandler, Stop
 
 
 class SFTrainer:
-    def __init__(self, job: Job) -> None:
-        self.job, self.args, self.ranks, self.model = job, job.args.train, job.ranks, job.model
-        self.micro_batch_size = job.setup.micro_batch_size
-        self.passes = passes_needed(
-            self.args.batch_size, job.ranks.data_size, self.micro_batch_size
-        )
-        self.order = Order(len(job.data.train), self.args.batch_size, job.args.seed)
-        self.groups = parameter_groups(job.model, job.args.optim, job.released)
-        self.shapes = {name: p.shape for name, p in job.model.named_parameters()}
-        self.scaling = guards.LossScaling()
-        self.meter = Meter(job.model, job.data.train, job.args, job.ranks)
-        self.model.model.recompute = job.setup.recompute
-        self.module = self.set_up()
-        with self.ranks.together(f"making room for --optim.offload in {job.folder.path}"):
-            self.offload = Offload(self.optimizer, job.folder.path) if job.setup.on_disk else None
-        if job.setup.compiled:
-            self.compile()
-
-        start = job.folder.start
-        self.state = replace(start.state) if start else TrainState()
-        if start:
-            self.load_state(start)
-            best = job.folder.store.best  # The run's own best may have been set aside.
-            self.state.best_eval_loss = best.state.eval_loss if best else None
-        if self.args.precision == "fp16":
-            self.scaling.start(self.state)
-        else:
-            self.state.loss_scale = None
-        self.schedule = job.schedule
-        self.scheduler = build_scheduler(self.optimizer, self.schedule, self.state.step)
-        self.saved_at = time.monotonic()
-        self.objective = build_objective(job, self.module)
+    def __init__(
+        self,
+        args: TrainArguments,
+        optim: OptimArguments,
+        spec: ModelSpec,
+        task: Task,
+        schedule: Schedule,
+        plan: Plan,
+        evaluator: Evaluator,
+        checkpoints: CheckpointStore,
+        sinks: list[Sink],
+    ) -> None:
+        self.args, self.optim, self.spec, self.task = args, optim, spec, task
+        self.schedule, self.plan, self.evaluator = schedule, plan, evaluator
+        self.checkpoints, self.ranks = checkpoints, checkpoints.ranks
+        self.sinks = sinks if self.ranks.is_first else []
+        self.runner = ModelRunner(nn.Identity(), self.ranks, plan.setup.micro_batch_size)
+        self.scaling = guards.LossScaling(**plan.deepspeed.loss_scaling if plan.deepspeed else {})
+        self.load(checkpoints.start)
 
     # The loop
 
-    def train(self) -> Stop | None:
+    def train(self, loader: Loader, signals: SignalHandler) -> Stop | None:
         """Train to the end, or to a stop, which is returned."""
-        if self.ranks.device.type == "cpu" and self.job.setup.stage != 3:
-            keep_freed_memory()
-        args, state = self.args, self.state
-        pauses = args.stop_at_step, self.job.args.freeze.until_step
-        save_intervals = args.save_every, args.save_every_epochs * self.order.steps_per_epoch
-        progress = Progress(state.step, self.job.run.steps, self.ranks.is_first)
-        with closing(progress), self.job.stops.listening():
-            if state.step == 0:
-                self.report(self.position() | self.evaluate(), progress)
+        args, plan = self.args, self.plan
+        save_intervals = args.save_every, args.save_every_epochs * plan.steps_per_epoch
+        loader.load_state_dict(self.state.loader)
+        with signals.listening(), closing(self):
+            self.to_sinks(lambda sink: sink.rewind(self.state.step))
+            if self.state.step == 0:
+                self.log(self.position() | self.evaluate())
             while True:
-                began, indices = time.perf_counter(), self.order.step(state.step + 1)
-                outcome = self.train_step(indices)
-                line = self.advance(indices, outcome, time.perf_counter() - began)
-                progress.advance(line)
+                began, step = time.perf_counter(), next(loader)
+                sums, grad_norm = self.train_step(step)
+                outcome = self.agree(sums, grad_norm, step, signals)
+                line = self.advance(loader, step, outcome, time.perf_counter() - began)
 
-                evaluating = state.step == self.job.run.steps or self.due(args.eval_every)
-                best_before = state.best_eval_loss
+                state, best_before = self.state, self.state.best_eval_loss
+                evaluating = state.step == plan.rates.steps or self.due(plan.eval_every)
                 if evaluating:
                     line |= self.evaluate()
-                if evaluating or outcome.skipped or self.due(args.log_every):
-                    self.report(line, progress)
+                if evaluating or outcome.skipped or self.due(plan.log_every):
+                    self.log(line)
                 guards.count_step(state, line["train_loss"], outcome.skipped, args.max_bad_steps)
 
-                leaving = self.finished or bool(outcome.stop) or state.step in pauses
+                leaving = self.finished or bool(outcome.stop) or state.step == args.stop_at_step
+                releasing = state.step == self.spec.freeze.until_step
                 is_best = state.best_eval_loss != best_before
-                if leaving or is_best or outcome.save_by_clock or self.due(*save_intervals):
-                    self.save_if_sound(line, leaving)
+                if leaving or releasing or is_best or outcome.overdue or self.due(*save_intervals):
+                    self.save_if_sound(line, must=leaving or releasing)
                 if leaving:
                     return None if self.finished else outcome.stop
+                if releasing:
+                    self.release_frozen()
 
-    @property
-    def finished(self) -> bool:
-        out_of_patience = 0 < self.args.early_stopping <= self.state.stale_evals
-        return out_of_patience or self.state.step == self.job.run.steps
-
-    def due(self, *intervals: int | None) -> bool:
-        return any(self.state.step % interval == 0 for interval in intervals if interval)
-
-    def train_step(self, indices: Indices) -> Outcome:
-        examples, ranks, names = self.job.data.train, self.ranks, self.objective.names
-        count = self.objective.count(examples, indices)
-        hands = ranks.hands(examples, indices, self.passes)
-        total = torch.zeros(len(names), device=ranks.device)
-        for number, hand in enumerate(hands, 1):
-            sums = self.objective.sums(self.module, examples, hand)
-            total += sums.detach()
+    def train_step(self, step: Step) -> tuple[dict[str, Tensor], Tensor]:
+        """One update. Returns this rank's sums, and the gradient's norm."""
+        totals: dict[str, Tensor] = {}
+        for number, batch in enumerate(step.batches, 1):
+            sums = self.task.sums(self.runner.module, batch)
+            totals = {name: totals.get(name, 0) + value.detach() for name, value in sums.items()}
             # The factor is NaN if the loss is not finite, so checking the gradient finds both.
-            self.backward(sums[0] * (1 + 0 * sums[0].detach()) / count, last=number == len(hands))
+            loss = sums["loss"] * (1 + 0 * sums["loss"].detach()) / step.divisor
+            self.backward(loss, last=number == self.accumulation_steps)
         grad_norm = self.update()
         with warnings.catch_warnings(action="ignore"):  # It objects if the first update is skipped.
             self.scheduler.step()
+        return totals, grad_norm
 
+    def agree(
+        self, sums: dict[str, Tensor], grad_norm: Tensor, step: Step, signals: SignalHandler
+    ) -> guards.Outcome:
+        """Sum the metrics over the ranks, with their votes to save or to stop, in one message."""
+        ranks = self.ranks
         overdue = 0 < 60 * self.args.save_every_minutes < time.monotonic() - self.saved_at
-        votes = torch.tensor([overdue, *self.job.stops.votes()])
-        means = ranks.once(total) / count
-        shared = ranks.sum(torch.cat([votes.to(ranks.device, non_blocking=True), means]))
-        norm, overdue, *rest = torch.cat([grad_norm[None], shared]).tolist()  # The step's one wait.
+        votes = torch.tensor([overdue, *signals.votes()]).to(ranks.device, non_blocking=True)
+        shares = ranks.once(torch.stack([*sums.values()]).float()) / step.divisor
+        agreed = torch.cat([grad_norm[None], ranks.sum(torch.cat([votes, shares]))])
+        norm, overdue, *rest = agreed.tolist()  # The step's one wait for the device.
         stop = next((stop for stop, voters in zip(STOPS, rest, strict=False) if voters), None)
-        return Outcome(dict(zip(names, rest[len(STOPS) :], strict=True)), norm, stop, bool(overdue))
+        means = dict(zip(sums, rest[len(STOPS) :], strict=True))
+        return guards.Outcome(means, norm, stop, bool(overdue))
 
-    def advance(self, indices: Indices, outcome: Outcome, seconds: float) -> Metrics:
+    def advance(
+        self, loader: Loader, step: Step, outcome: guards.Outcome, seconds: float
+    ) -> Metrics:
         """Move the state past a step. Returns the step's line of metrics."""
-        state, examples, means = self.state, self.job.data.train, dict(outcome.means)
-        tokens, loss = int(examples.lengths[indices].sum()), means.pop("loss")
-        state.step, state.tokens = state.step + 1, state.tokens + tokens
-        state.epoch = state.step / self.order.steps_per_epoch
+        state, means = self.state, dict(outcome.means)
+        loss = means.pop("loss")
+        state.step, state.epoch, state.loader = state.step + 1, loader.epoch, loader.state_dict()
+        state.tokens += sum(example.length for example in step.examples)
         state.train_loss, state.eval_loss = loss if math.isfinite(loss) else None, None
 
-        line = self.position()
-        line["lr"] = (self.job.args.optim.lr or 0) * self.schedule(state.step)
+        line = self.position() | {"lr": self.plan.rates.peak * self.schedule(state.step)}
         line |= {"train_loss": loss, **means, "grad_norm": outcome.grad_norm}
-        line |= self.meter.read(indices, seconds)
+        line |= self.meter.read(step.examples, seconds)
         if outcome.skipped:
             state.skipped_steps += 1
             line["skipped_steps"] = state.skipped_steps
-            line["skipped_records"] = examples.places(indices)
+            line["skipped_records"] = [example.place for example in step.examples]
         if state.loss_scale:
             line["loss_scale"] = state.loss_scale
             self.scaling.adjust(state, overflowed=outcome.skipped)
+        for sink in self.sinks:
+            sink.advance(line)
         return line
 
     def evaluate(self) -> Metrics:
-        state, data = self.state, self.job.data
-        line: Metrics = {"sample_loss": self.sample_loss()}
+        """Measure the model, and note whether it is the best so far."""
+        state, line = self.state, self.evaluator(self.runner)
         if state.step == 0:
             state.start_sample_loss = line["sample_loss"]
-        if self.job.samples:
-            line["samples"] = self.job.samples.take(self.module, self.ranks)
-        if not len(data.eval):
+        if (loss := line.get("eval_loss")) is None:
             return line
-        means = self.measure(data.eval)
-        loss = means["loss"]
-        if self.job.eval_bytes:
-            means |= other_units(loss, data.eval, self.job.eval_bytes)
-        line |= {f"eval_{name}": value for name, value in means.items()}
         sound = math.isfinite(loss) and not guards.has_diverged(line["sample_loss"], state)
         state.eval_loss = loss if sound else None
         if state.step == 0:
             state.start_eval_loss = state.eval_loss
         elif sound and (state.best_eval_loss is None or loss < state.best_eval_loss):
             state.best_eval_loss, state.stale_evals = loss, 0
-        elif state.step > (self.job.args.freeze.until_step or 0):  # Stop early only once released.
+        elif state.step > (self.spec.freeze.until_step or 0):  # Stop early only once released.
             state.stale_evals += 1
         return line
 
-    def sample_loss(self) -> float:
-        return self.measure(training_sample(self.job.data.train))["loss"]
+    @property
+    def finished(self) -> bool:
+        out_of_patience = 0 < self.args.early_stopping <= self.state.stale_evals
+        return out_of_patience or self.state.step == self.plan.rates.steps
 
-    def measure(self, examples: Examples) -> dict[str, float]:
-        return measure(self.objective, self.module, examples, self.micro_batch_size, self.ranks)
+    def due(self, *intervals: int | None) -> bool:
+        return any(self.state.step % interval == 0 for interval in intervals if interval)
+
+    @property
+    def accumulation_steps(self) -> int:
+        return self.runner.accumulation_steps(self.args.batch_size)
 
     def position(self) -> Metrics:
         return {"step": self.state.step, "epoch": self.state.epoch, "tokens": self.state.tokens}
 
-    def report(self, line: Metrics, progress: Progress) -> None:
-        self.job.folder.record(line)
-        progress.show(line)
+    def log(self, line: Metrics) -> None:
+        self.to_sinks(lambda sink: sink.log(line))
 
-    def save_if_sound(self, line: Metrics, leaving: bool) -> None:
+    def to_sinks(self, tell: Callable[[Sink], None]) -> None:
+        """If the first rank cannot write, all ranks stop."""
+        doing = f"writing metrics in {self.checkpoints.folder}"
+        self.checkpoints.write(doing, lambda: list(map(tell, self.sinks)))
+
+    def close(self) -> None:
+        for sink in self.sinks:
+            with suppress(OSError):  # The write that failed has said so.
+                sink.close()
+
+    # Saving and loading
+
+    def save_if_sound(self, line: Metrics, must: bool) -> None:
         """A bad step may be one odd batch, so the training sample decides about the weights."""
         state = self.state
         if self.finished and guards.was_hardly_trained(state):
             raise guards.failure(state, math.nan, skipped=True)
         if "sample_loss" in line or state.bad_streak:
-            loss = line["sample_loss"] if "sample_loss" in line else self.sample_loss()
+            loss = (
+                line["sample_loss"]
+                if "sample_loss" in line
+                else self.evaluator.sample_loss(self.runner)
+            )
             if guards.has_diverged(loss, state):
-                if leaving:
+                if must:
                     raise guards.failure(state, loss, skipped=False)
                 log.warning("step %d is not saved: its loss of %.3g has diverged", state.step, loss)
                 return
@@ -223,62 +217,84 @@ class SFTrainer:
         self.saved_at = time.monotonic()
 
     def save(self) -> None:
-        folder = self.job.folder
-        with folder.store.writing(self.state, self.job.run) as draft:
-            weights = self.master_weights()
-            with self.ranks.together(f"saving {draft}"):
-                try:
-                    if self.ranks.is_first:
-                        folder.history.flush()
-                        self.objective.save(draft)
-                        self.job.writer.write(draft, weights, DTYPES[self.args.save_dtype])
-                finally:
-                    for _ in weights:  # Gathering takes every rank, even if the writer has failed.
-                        pass
-            if self.args.save == "all":
-                with self.ranks.together(f"saving {draft}"):
-                    self.save_state(draft)
-        folder.store.prune(self.args.keep_last)
-        log.debug("Saved %s", folder.store.checkpoints[-1].path.name)
+        weights, task_state = self.master_weights(), self.task.state_dict()
+        self.checkpoints.save(self.state, weights, task_state, self.save_optimizer)
 
-    def compile(self) -> None:
-        """Every rank tries the same pass. If one fails, as with no C++ compiler, none compiles."""
-        blocks, examples = self.job.setup.compiled_blocks, self.job.data.train
-        compiler, trial = Compiler(self.model, blocks), examples.spread(self.micro_batch_size)
-        with torch.set_grad_enabled(blocks):
-            batch = self.ranks.batch(trial, np.arange(len(trial)))
-            self.module(batch, per_document=True)
-        for failure in filter(None, self.ranks.gather(compiler.failure)):
-            compiler.give_up(failure)
-        compiler.may_give_up = self.ranks.size == 1
+    def load(self, checkpoint: Checkpoint | None) -> None:
+        """Make the model, optimizer and schedule as they were at a checkpoint, or at step 0.
 
-    def own_weights(self, name: str, whole: torch.Size) -> Tensor:
-        return self.ranks.slice.of(name, self.job.weights(name, whole))
+        The weights are the spec's, whose source is that checkpoint.
+        """
+        setup, self.state = (
+            self.plan.setup,
+            replace(checkpoint.state) if checkpoint else TrainState(),
+        )
+        self.model, released = self.spec.empty(self.state.step), self.spec.released(self.state.step)
+        self.model.model.recompute = setup.recompute
+        self.groups = parameter_groups(self.model, self.optim, self.plan.rates.peak, released)
+        self.meter = Meter(self.model, self.task.records.documents, setup.precision, self.ranks)
+        self.runner.module = self.set_up(self.spec.weights())
+        with self.ranks.together(f"making room for --optim.offload in {self.checkpoints.folder}"):
+            self.offload = (
+                Offload(self.optimizer, self.checkpoints.folder) if setup.on_disk else None
+            )
+        if setup.compiled:
+            trial = self.evaluator.data.train.spread(setup.micro_batch_size).take()
+            compile_model(self.model, setup.compiled_blocks, self.runner, trial, self.task.output)
+        if checkpoint:
+            self.load_optimizer(checkpoint)
+            self.task.load_state_dict(checkpoint.task_state())
+            best = self.checkpoints.best  # The checkpoint's own best may have been set aside.
+            self.state.best_eval_loss = best.state.eval_loss if best else None
+        self.scaling.start(self.state, setup.precision)
+        self.scheduler = build_scheduler(self.optimizer, self.schedule, self.state.step)
+        self.saved_at = time.monotonic()
 
-    def new_optimizer(self) -> torch.optim.Optimizer:
-        bf16 = self.args.precision == "bf16" == choose_precision("auto", self.ranks.device)
-        return build_optimizer(self.model, self.groups, self.job.args.optim, fast_bf16=bf16)
+    def release_frozen(self) -> None:
+        """Released weights need a new optimizer, so resume from the checkpoint just saved."""
+        log.info("The frozen weights are released")
+        latest = self.checkpoints.checkpoints[-1]
+        self.spec = self.spec.continued_from(open_folder(str(latest.path), self.spec.args))
+        self.unload()
+        gc.collect()
+        self.load(latest)
+
+    def source_model(self) -> ModelRunner:
+        """The model as the run found it. Past step 0, each rank has to load it whole."""
+        if self.state.step == 0:
+            return self.runner
+        model = self.spec.on_source(open_source(self.spec.args), self.ranks.device, self.dtype)
+        return replace(self.runner, module=model, ranks=replace(self.ranks, tensor=1, sequence=1))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.plan.setup.precision]
+
+    def new_optimizer(self) -> AdamW:
+        fast_bf16 = self.dtype == torch.bfloat16 and self.plan.machine.fast_bf16
+        return build_optimizer(self.model, self.groups, self.optim, fast_bf16)
 
     # What DeepSpeedTrainer does in its own way
 
-    def set_up(self) -> nn.Module:
+    def set_up(self, weights: Weights) -> nn.Module:
         """Give the model its weights and an optimizer. Returns what to call with a batch."""
-        if self.args.precision != "fp32":
-            self.model.autocast_dtype = DTYPES[self.args.precision]
-        fill(self.model, self.own_weights, self.ranks.device, torch.float32)
+        self.model.autocast_dtype = None if self.dtype == torch.float32 else self.dtype
+        fill(self.model, weights, self.ranks.device, torch.float32)
         self.optimizer = self.new_optimizer()
         return self.model
+
+    def unload(self) -> None:
+        del self.model, self.optimizer, self.scheduler, self.offload, self.runner.module
 
     def backward(self, loss: Tensor, last: bool) -> None:
         (loss * (self.state.loss_scale or 1.0)).backward()
 
     def update(self) -> Tensor:
         """Clip and apply the gradient, if it is finite. Returns its norm before clipping."""
-        scale, limit = self.state.loss_scale or 1.0, self.job.args.optim.grad_clip or math.inf
+        scale, limit = self.state.loss_scale or 1.0, self.optim.grad_clip or math.inf
         norm = self.gradient_norm() / scale
-        # The fused kernel divides by the one and skips on the other, with no wait for the device.
-        vars(self.optimizer)["grad_scale"] = scale * ((norm + 1e-6) / limit).clamp(min=1)
-        vars(self.optimizer)["found_inf"] = (~norm.isfinite()).float()
+        self.optimizer.grad_scale = scale * ((norm + 1e-6) / limit).clamp(min=1)
+        self.optimizer.found_inf = (~norm.isfinite()).float()
         (self.offload or self.optimizer).step()
         self.optimizer.zero_grad()
         return norm
@@ -290,9 +306,9 @@ class SFTrainer:
 
     def master_weights(self) -> Iterator[tuple[str, Tensor]]:
         """What the model file holds, in fp32."""
-        return ((name, self.model.get_parameter(name)) for name in self.job.saved)
+        return ((name, self.model.get_parameter(name)) for name in self.spec.saved)
 
-    def save_state(self, folder: Path) -> None:
+    def save_optimizer(self, folder: Path) -> None:
         trained = {name: p.detach() for name, p in self.model.named_parameters() if p.requires_grad}
         state = {
             "model_state_dict": trained,
@@ -306,9 +322,9 @@ class SFTrainer:
         }
         torch_save(state, folder / PLAIN_FILE, self.release_moments)
 
-    def load_state(self, checkpoint: Checkpoint) -> None:
-        """The weights came through `job.weights`; this adds the optimizer's moments, by name."""
-        for name, moments in read_moments(checkpoint, self.shapes, self.ranks.slice):
+    def load_optimizer(self, checkpoint: Checkpoint) -> None:
+        """The moments are found by parameter name, so any layout may have saved them."""
+        for name, moments in read_moments(checkpoint, self.spec.shapes, self.ranks.slice):
             parameter = self.model.get_parameter(name)
             state = self.optimizer.state[parameter]
             for key, value in moments.items():
@@ -320,6 +336,3 @@ class SFTrainer:
     def release_moments(self) -> None:
         if self.offload:
             self.offload.release()
-
-    def close(self) -> None:
-        """Let go of the device's memory."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from config.errors import UserError
 from model.config import LlamaConfig
-from model.formats.gguf_tokenizer import Vocabulary
+from model.formats.gguf_tokenizer import GgufVocabulary
 from model.rotary import frequencies, to_interleaved
 from model.weights import Stored, shapes_of
 
@@ -26,7 +26,12 @@ ROPE_FACTORS = "rope_freqs.weight"
 
 
 def write_gguf(
-    path: Path, name: str, config: LlamaConfig, stored: Stored, vocabulary: Vocabulary, dtype: str
+    path: Path,
+    name: str,
+    config: LlamaConfig,
+    stored: Stored,
+    vocabulary: GgufVocabulary,
+    dtype: str,
 ) -> None:
     config.refuse_beyond_llama("--format gguf")
     writer, (matrix_type, file_type) = gguf.GGUFWriter(path, "llama"), TYPES[dtype]

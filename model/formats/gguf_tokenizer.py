@@ -27,7 +27,7 @@ LEGACY = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "â–
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class GgufVocabulary:
     tokenizer: PreTrainedTokenizerFast
     stop_ids: list[int]
     opening: list[int]  # The ids of a prompt as the model was trained to see it.

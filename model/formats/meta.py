@@ -16,8 +16,7 @@ from model.config import LlamaConfig
 from model.formats.source import ModelSource
 from model.formats.tensors import StoredTensors, write_tensors
 from model.rotary import from_interleaved
-from model.splitting import split_axis
-from model.weights import EMBEDDING, HEAD
+from model.weights import EMBEDDING, HEAD, split_axis
 
 PARAMS = "params.json"
 WHOLE = {

@@ -10,8 +10,7 @@ from config.errors import UserError
 from model.config import LlamaConfig
 from model.formats.meta import PARAMS, SCALED_ROPE, is_rotated, names_of
 from model.rotary import to_interleaved
-from model.splitting import split_axis
-from model.weights import EMBEDDING, HEAD, Stored
+from model.weights import EMBEDDING, HEAD, Stored, split_axis
 
 
 def write_meta(

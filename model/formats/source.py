@@ -9,13 +9,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from config.arguments import ModelArguments
 from config.errors import UserError
 from config.hub import HUB_NAME, hub_file
 from model.config import LlamaConfig
 from model.formats.config_json import read_config
 from model.formats.tensors import StoredTensors
-from model.weights import EMBEDDING, Stored
+from model.llama import Llama
+from model.weights import EMBEDDING, Stored, empty_model, fill
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 NO_SAMPLING_SETTINGS = ("_token_id", "transformers_version", "_from_model_config")
@@ -93,6 +96,16 @@ class ModelSource:
     def tensors(self) -> Stored:
         self._stored.check(self.config)
         return self._stored
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Llama:
+        """A model for use, not for training."""
+        stored = self.tensors()
+        return fill(empty_model(self.config), lambda name, _: stored(name), device, dtype).eval()
+
+    def require_head(self, reward: bool) -> None:
+        if self.config.reward != reward:
+            kind = "a language model; train one with --task reward" if reward else "a reward model"
+            raise UserError(f"--model.source {self.name} is {kind}")
 
     def link_into(self, folder: Path) -> None:
         """Give the weight files a second name, under which they outlive the first."""

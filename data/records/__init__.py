@@ -1,0 +1,1 @@
+"""From files to records: text, conversations and replies to compare."""

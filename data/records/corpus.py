@@ -1,0 +1,154 @@
+"""A list of files as one stream of items that are small enough to tokenize."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import xxhash
+
+from config.errors import UserError
+from data.records.controls import refuse_ignored_controls
+from data.records.fields import Mark, Row, is_blank
+from data.records.messages import Conversation
+from data.records.pairs import Replies, is_pair
+from data.records.readers import Record, is_running_text, read_blocks, read_records
+from data.records.rows import Columns
+from data.records.schemas import CHATS_OR_TEXT, RecordKind
+from data.records.sources import Source
+
+PIECE_CHARS = 2**13
+MAX_CHAT_CHARS = 2**23  # A chat is tokenized whole, which takes 200 times its size.
+# No tokenizer in use joins a word to the white space after it. Before a space is safest.
+SAFE_CUTS = [re.compile(rf".*[^\W_](?={after})", re.DOTALL) for after in (r" \S", r"\s")]
+
+
+@dataclass
+class Piece:
+    """Part of a text."""
+
+    text: str
+    after: str  # The character before it; empty at the start of the text.
+    last: bool
+
+
+@dataclass
+class Item:
+    content: Piece | Conversation | Replies
+    file: int
+    where: str
+    digest: int | None  # Of the record's content. A text file has no records, so none.
+    characters: int
+    marks: set[Mark]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    sources: list[Source]
+    columns: Columns
+    kind: RecordKind
+    max_records: int | None = None
+    for_training: bool = True
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return [file for source in self.sources for file in source.files]
+
+    def items(self) -> Iterator[Item]:
+        for index, file in enumerate(self.files):
+            empty = True
+            for item in _read(file, index, self):
+                empty = False
+                yield item
+            if empty and len(self.files) == 1:
+                raise UserError(f"{file} is empty")
+            if empty and not is_running_text(file):
+                raise UserError(f"{file} is empty; remove it, or leave it out")
+
+    def has_chats(self) -> bool:
+        """Going by each file's first record."""
+        firsts = (item for file in self.files for item in islice(_read(file, 0, self), 1))
+        return any(not isinstance(item.content, Piece) for item in firsts)
+
+    def starts_with_pair(self) -> bool:
+        first = [] if is_running_text(self.files[0]) else islice(read_records(self.files[0]), 1)
+        rows = (Row(record.columns, self.columns.ignored) for record in first)
+        return not self.columns.shape and any(map(is_pair, rows))
+
+    @cached_property
+    def content_hash(self) -> str:
+        settings = self.columns, self.kind.name, self.max_records, self.for_training
+        digest = xxhash.xxh3_128(repr(settings).encode())
+        for source in self.files:
+            digest.update("".join(source.suffixes[-2:]).encode())
+            for path in sorted(source.glob("data-*.arrow")) if source.is_dir() else [source]:
+                digest.update(f"{path.stat().st_size} bytes".encode())
+                with path.open("rb") as file:
+                    while block := file.read(2**22):
+                        digest.update(block)
+        return digest.hexdigest()
+
+
+def _read(file: Path, index: int, corpus: Corpus) -> Iterator[Item]:
+    if is_running_text(file) and corpus.kind is not CHATS_OR_TEXT:
+        raise UserError(f"{file} is running text, but the --task needs {corpus.kind.name}")
+    if is_running_text(file):
+        for piece in _pieces(read_blocks(file)):
+            yield Item(piece, index, str(file), None, len(piece.text), set())
+        return
+    for record in read_records(file):
+        try:
+            yield from _items_of(record, index, corpus)
+        except UserError as error:
+            raise UserError(f"{record.where}: {error}") from error
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            raise UserError(f"{record.where} has {half}, which is half a character") from error
+
+
+def _items_of(record: Record, file: int, corpus: Corpus) -> Iterator[Item]:
+    if all(is_blank(value) for _, value in record.columns):
+        return
+    row = Row(record.columns, corpus.columns.ignored)
+    content = corpus.kind.read(row, corpus.columns)
+    refuse_ignored_controls(row, not isinstance(content, str), corpus.for_training)
+    spelled = content if isinstance(content, str) else _spell(content)
+    digest, marks = xxhash.xxh3_64_intdigest(spelled.encode()), row.all_marks()
+    if isinstance(content, str):
+        yield from (
+            Item(p, file, record.where, digest, len(p.text), marks) for p in _pieces([content])
+        )
+    elif len(spelled) > MAX_CHAT_CHARS:
+        raise UserError(
+            f"the record has {len(spelled):,} characters; a chat may have {MAX_CHAT_CHARS:,}"
+        )
+    else:
+        yield Item(content, file, record.where, digest, len(spelled), marks)
+
+
+def _spell(content: Conversation | Replies | list[str]) -> str:
+    if isinstance(content, Replies):
+        return "".join(map(_spell, content.sides))
+    if isinstance(content, list):
+        return "\0".join(content)
+    return json.dumps(
+        [content.messages, content.tools, content.trained], ensure_ascii=False, default=str
+    )
+
+
+def _pieces(blocks: Iterable[str]) -> Iterator[Piece]:
+    """Cut a text where its tokens are the same as in the whole."""
+    rest = after = ""
+    for block in blocks:
+        text, start = rest + block, 0
+        while len(text) - start > PIECE_CHARS:
+            cuts = (cut.match(text, start, start + PIECE_CHARS) for cut in SAFE_CUTS)
+            end = next((found.end() for found in cuts if found), start + PIECE_CHARS)
+            yield Piece(text[start:end], after, last=False)
+            after, start = text[end - 1], end
+        rest = text[start:]
+    if after or rest.strip():
+        yield Piece(rest, after, last=True)

@@ -1,0 +1,61 @@
+"""Hub data sets. `datasets` finds their files, which are read here, where no type is guessed."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import datasets
+import xxhash
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+from config.errors import UserError, first_line
+from config.files import replace_file
+from config.logs import log
+from data.records.cache_entries import cache_folder
+
+URL = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>\w+)/(?P<filename>.+)")
+
+
+def files_by_split(name: str, config: str | None) -> dict[str, list[str]]:
+    """The list is kept, since an earlier download can be found without the hub only by it."""
+    if os.path.isdir(name):
+        return _listed(name, config)
+    kept = cache_folder() / f"hub-{xxhash.xxh3_128_hexdigest(f'{name} {config}'.encode())}.json"
+    try:
+        if not (splits := _listed(name, config)):
+            raise ConnectionError(f"the hub did not list the files of {name}")
+    except OSError as error:
+        splits = {}
+        with suppress(OSError, ValueError):
+            splits = json.loads(kept.read_bytes()) if kept.exists() else _downloaded(name, config)
+        if not splits:
+            raise
+        log.warning("%s is read as it was downloaded earlier: %s", name, first_line(error))
+        return splits
+    with suppress(OSError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(kept, json.dumps(splits).encode())
+    return splits
+
+
+def fetch(url: str) -> Path:
+    if os.path.exists(url):
+        return Path(url)
+    found = URL.fullmatch(url)
+    local = found and try_to_load_from_cache(repo_type="dataset", **found.groupdict())
+    try:
+        return Path(local if isinstance(local, str) else datasets.DownloadManager().download(url))
+    except OSError as error:
+        raise UserError(f"{url} could not be fetched: {first_line(error)}") from error
+
+
+def _listed(name: str, config: str | None) -> dict[str, list[str]]:
+    splits = datasets.load_dataset_builder(name, config).config.data_files or {}
+    return {str(split): list(map(str, urls)) for split, urls in splits.items()}
+
+
+def _downloaded(name: str, config: str | None) -> dict[str, list[str]]:
+    """What another program has downloaded."""
+    return _listed(snapshot_download(name, repo_type="dataset", local_files_only=True), config)

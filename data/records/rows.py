@@ -1,0 +1,139 @@
+"""The usual names of columns, and the turns that a row's columns stand for."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from config.arguments import DataArguments
+from config.errors import UserError
+from data.records.fields import Note, Row, as_text, is_blank, plain_name
+from data.records.messages import (
+    ROLES,
+    Conversation,
+    Message,
+    build_conversation,
+    read_tools,
+    read_turns,
+    structured,
+)
+
+MESSAGES = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "question", "instruction", "query")
+RESPONSES = ("completion", "response", "answer", "output")
+CONTEXTS = ("input", "context")
+SYSTEMS = ("system", "system_prompt", "system_message")
+LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
+NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.I)
+# How the common chat templates open a user's turn, and a reply.
+OPENS_CHAT = re.compile(
+    r"\s*(<s>|<bos>|<\|begin_of_text\|>|<｜begin▁of▁sentence｜>)?\s*(<\|im_start\|>|\[INST\]|"
+    r"<\|start_header_id\|>|<\|(system|user)\|>|<start_of_turn>|<｜User｜>)"
+)
+OPENS_REPLY = re.compile(
+    r"(<\|im_start\|>|<\|start_header_id\|>)assistant|\[/INST\]|<\|assistant\|>|"
+    r"<start_of_turn>model|<｜Assistant｜>"
+)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns to read, by their plain names: those that the user named, or recognised ones."""
+
+    text: str | None = None
+    messages: str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    system: str | None = None
+    reasoning: str | None = None
+    ignored: tuple[str, ...] = ()
+
+    @classmethod
+    def named_in(cls, args: DataArguments) -> "Columns":
+        names = (args.text_field, args.messages_field, args.prompt_field, args.response_field)
+        if sum(map(bool, (*names[:2], any(names[2:])))) > 1:
+            raise UserError(
+                "give only one of --data.text_field, --data.messages_field, "
+                "and --data.prompt_field with --data.response_field"
+            )
+        text, messages, prompt, response, system, reasoning = (
+            name and plain_name(name) for name in (*names, args.system_field, args.reasoning_field)
+        )
+        ignored = tuple(sorted(map(plain_name, args.ignore_fields or [])))
+        return cls(text, messages, prompt, response, system, reasoning, ignored)
+
+    @property
+    def shape(self) -> dict[str, str]:
+        """The columns that decide what a record is."""
+        kinds = ("text", "messages", "prompt", "response")
+        return {kind: name for kind in kinds if (name := getattr(self, kind))}
+
+
+def unpack_messages(row: Row, name: str) -> None:
+    """Read a prompt or a reply as messages if it is their JSON, or their Python spelling."""
+    text = row.values.get(name)
+    if isinstance(text, str) and LIKE_MESSAGES.match(text) and NAMES_A_ROLE.search(text):
+        value = structured(text, name)
+        row.values[name] = value if isinstance(value, list) else [value]
+        row.note(Note.UNPACKED)
+
+
+def prompt_turns(
+    row: Row, column: str, spoken_for: Collection[str | None] = (), alone: bool = False
+) -> list[Message]:
+    """Earlier turns, then the prompt with Alpaca's input and Dolly's context; or it `alone`."""
+    unpack_messages(row, column)
+    prompt = row.take(column)
+    if not isinstance(prompt, list):
+        extras = [] if alone else [name for name in CONTEXTS if name not in (column, *spoken_for)]
+        parts = [as_text(row.take(name), name) for name in (column, *extras)]
+        if all(map(is_blank, parts)):
+            raise UserError(f"{column} is empty; fill it in, or remove the record")
+        prompt = [{"role": "user", "content": "\n\n".join(p for p in parts if not is_blank(p))}]
+    history = [] if alone else _history_turns(row)
+    return [*history, *(turn | {"weight": 0} for turn in read_turns(row, prompt, column))]
+
+
+def reply_turns(row: Row, column: str, named: Columns) -> list[Message]:
+    unpack_messages(row, column)
+    if is_blank(reply := row.take(column)):
+        raise UserError(f"{column} is empty; fill it in, or remove the record")
+    if isinstance(reply, dict) and {"role", "from"} & {plain_name(key) for key in reply}:
+        reply = [reply]
+    if not isinstance(reply, list):
+        reply = [{"role": "assistant", "content": as_text(reply, column)}]
+    return read_turns(row, reply, column, named.reasoning)
+
+
+def refuse_formatted(row: Row, prompt: str, reply: str) -> None:
+    texts = [text for name in (prompt, reply) if isinstance(text := row.values[name], str)]
+    if len(texts) == 2 and OPENS_CHAT.match(texts[0]) and OPENS_REPLY.search("".join(texts)):
+        raise UserError(
+            f"{prompt} is already formatted by a chat template, and would go through one again. "
+            "Give the bare messages; or join the prompt and its reply into one text, and add "
+            "--data.special_tokens_in_text"
+        )
+
+
+def with_system(row: Row, turns: list[Message], named: Columns) -> list[Message]:
+    for name in [named.system] if named.system else SYSTEMS:
+        system = {"role": "system", "content": as_text(row.take(name), name), "weight": 1}
+        there = [turn | {"weight": 1} for turn in turns[:1]]
+        if not is_blank(system["content"]) and system not in there:
+            turns = [system, *turns]
+    return turns
+
+
+def conversation_of(row: Row, turns: list[Message], named: Columns) -> Conversation:
+    tools = read_tools(row.take("tools", "functions"))
+    return build_conversation([dict(turn) for turn in with_system(row, turns, named)], tools)
+
+
+def _history_turns(row: Row) -> list[Message]:
+    pairs = [] if is_blank(value := row.take("history")) else structured(value, "history")
+    if isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        pairs = [
+            {"role": role, "content": text}
+            for pair in pairs
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+    return read_turns(row, pairs, "history")

@@ -1,0 +1,102 @@
+"""What a record is, from its columns: text, a conversation, or a preference pair."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+from config.errors import UserError
+from data.records.fields import Note, Row, as_text, plain_name
+from data.records.messages import REASONING, Conversation, build_conversation, read_turns
+from data.records.pairs import Replies, is_pair, read_pair
+from data.records.rows import (
+    MESSAGES,
+    PROMPTS,
+    RESPONSES,
+    Columns,
+    conversation_of,
+    prompt_turns,
+    refuse_formatted,
+    reply_turns,
+    with_system,
+)
+
+FIELD_OPTIONS = (
+    "--data.text_field, --data.messages_field, or --data.prompt_field with --data.response_field"
+)
+
+
+class RecordKind(NamedTuple):
+    """What a task trains on."""
+
+    name: str
+    read: Callable[[Row, Columns], str | Conversation | Replies]
+    documents: int = 1  # In an example.
+
+
+def read_chat_or_text(row: Row, named: Columns) -> str | Conversation:
+    if not named.shape and is_pair(row):
+        raise UserError(
+            f"this is a preference pair; add --task dpo or --task reward, or choose {FIELD_OPTIONS}"
+        )
+    found = recognise(row.header, named)
+    if found.text:
+        return as_text(row.take(found.text), found.text)
+    chat = _read_chat(row, found, named)
+    last = chat.messages[chat.trained[-1]]
+    thought = row.find(*([named.reasoning] if named.reasoning else REASONING))
+    if thought and thought not in found.shape.values() and "reasoning_content" not in last:
+        last["reasoning_content"] = as_text(row.take(thought), thought)
+    if chat.trained[-1] < len(chat.messages) - 1:
+        row.note(Note.UNANSWERED)
+    if len(chat.trained) < sum(message["role"] == "assistant" for message in chat.messages):
+        row.note(Note.UNSCORED)
+    return chat
+
+
+CHATS_OR_TEXT = RecordKind("chats or text", read_chat_or_text)
+PAIRS = RecordKind("preference pairs", read_pair, documents=2)
+
+
+@lru_cache(maxsize=1024)
+def recognise(header: tuple[str, ...], named: Columns) -> Columns:
+    names = set(map(plain_name, header)) - set(named.ignored)
+    found = f"the columns are {', '.join(repr(name[:40]) for name in header[:30])}"
+
+    def among(kind: str, usual: tuple[str, ...]) -> list[str]:
+        chosen = named.shape.get(kind)
+        if chosen and chosen not in names:
+            raise UserError(f"--data.{kind}_field is {chosen!r}, but {found}")
+        spoken_for = named.system, named.reasoning
+        return [chosen] if chosen else [n for n in usual if n in names and n not in spoken_for]
+
+    prompts = among("prompt", PROMPTS) or among("prompt", ("input",))
+    responses = among("response", RESPONSES)
+    shapes = [Columns(text=name) for name in among("text", ("text",))]
+    shapes += [Columns(messages=name) for name in among("messages", MESSAGES)]
+    shapes += [Columns(prompt=p, response=r) for p in prompts for r in responses if p != r]
+    shapes = [shape for shape in shapes if named.shape.keys() <= shape.shape.keys()]
+    if not shapes:
+        raise UserError(
+            f"{found}, which is no known shape. Name the columns with {FIELD_OPTIONS}. "
+            "In a table, the first line must be the header, with no title above it"
+        )
+    if len(shapes) > 1:
+        ways = " or as ".join(" + ".join(shape.shape.values()) for shape in shapes)
+        raise UserError(f"{found}, which could be read as {ways}. Choose with {FIELD_OPTIONS}")
+    return shapes[0]
+
+
+def _read_chat(row: Row, found: Columns, named: Columns) -> Conversation:
+    if found.messages:
+        turns = read_turns(row, row.take(found.messages), found.messages, named.reasoning)
+        return conversation_of(row, turns, named)
+    assert found.prompt and found.response
+    refuse_formatted(row, found.prompt, found.response)
+    # Two named columns are the whole exchange. Only Alpaca's instruction is incomplete by itself.
+    alone = bool(named.prompt and named.response) and found.prompt != "instruction"
+    spoken_for = (found.response, named.system, named.reasoning)
+    turns = prompt_turns(row, found.prompt, spoken_for, alone)
+    turns += reply_turns(row, found.response, named)
+    if alone:
+        return build_conversation(with_system(row, turns, named), None)
+    return conversation_of(row, turns, named)

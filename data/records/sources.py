@@ -1,0 +1,200 @@
+"""From what the user named (files, folders, globs, hub data sets) to a list of files."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import xxhash
+
+from config.errors import UserError
+from config.files import is_run_folder
+from config.hub import HUB_NAME
+from data.records.cache_entries import cache_folder, cached
+from data.records.hub import fetch, files_by_split
+from data.records.readers import FORMATS, format_of, is_arrow_folder, is_running_text
+
+PYTHON_REFERENCE = "python-reference"
+TRAIN_SPLITS = ("train", "training")
+EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "testing")
+SPLITS = {name: name for name in (*TRAIN_SPLITS, *EVAL_SPLITS)} | {
+    **{"training": "train", "testing": "test", "valid": "validation", "val": "validation"},
+    **{"evaluation": "eval", "holdout": "test", "heldout": "test"},
+}
+FILLER_WORD = re.compile(r"(data|sets?|split|of|v)+$")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: list[Path]  # And Arrow folders, in the order in which they are read.
+    left_out: dict[Path, str] = field(default_factory=dict)  # With the reason.
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which part of a source that has several."""
+
+    role: str  # "train" or "eval"
+    split: str | None = None
+    config: str | None = None
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return (
+            (self.split,) if self.split else TRAIN_SPLITS if self.role == "train" else EVAL_SPLITS
+        )
+
+    def choose(self, source: str, splits: list[str]) -> str:
+        for name in self.wanted:
+            if name in splits:
+                return name
+        if len(splits) == 1 and not self.split:
+            return splits[0]
+        option = "--data.split" if self.role == "train" else "--data.eval_split"
+        raise UserError(f"{source} has the splits {', '.join(splits)}; choose one with {option}")
+
+
+def find_source(name: str, selection: Selection) -> Source:
+    path, option = Path(name).expanduser(), f"--data.{selection.role}"
+    if path.is_dir():
+        return _folder(path, selection)
+    if path.is_file():
+        if selection.split:
+            raise UserError(f"{name} is one file, so it has no split {selection.split}")
+        if not format_of(path):
+            raise UserError(f"{option} {name} must end in one of {', '.join(FORMATS)}")
+        return Source(name, [path])
+    if name == PYTHON_REFERENCE:
+        return Source(name, [_python_reference()])
+    if matches := sorted(map(Path, glob.glob(str(path), recursive=True)), key=str):
+        return _matches(name, matches, selection)
+    if HUB_NAME.fullmatch(name) and not format_of(path):
+        return _hub_data(name, selection)
+    raise UserError(f"{option} {name} names no data file")
+
+
+def split_of(path: Path) -> str:
+    """The split that a folder on the path is named after, or else the last such word in it."""
+    found = ""
+    for part in path.parts:
+        if part.lower() in SPLITS:
+            return part.lower()
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part.partition(".")[0] or part).lower()
+        words = [w for word in re.findall("[a-z]+", spaced) if (w := FILLER_WORD.sub("", word))]
+        words += re.findall("[a-z]+", part.lower().partition(".")[2])[:-1]  # As in wiki.test.txt.
+        for index, word in enumerate(words):
+            if word in SPLITS and (word != "dev" or index in (0, len(words) - 1)):  # Not web-dev-x.
+                found = word
+    return found
+
+
+def _folder(folder: Path, selection: Selection) -> Source:
+    if is_arrow_folder(folder) and not selection.split:
+        return Source(str(folder), [folder])
+    if (folder / "dataset_dict.json").is_file():
+        parts = {part.name: [part] for part in sorted(folder.iterdir()) if is_arrow_folder(part)}
+        return _one_split(str(folder), parts, selection.choose(str(folder), list(parts)), {})
+    card = folder / "README.md"
+    if selection.config or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
+        return _hub_data(str(folder), selection)
+    if reason := _no_data(folder):
+        raise UserError(f"--data.{selection.role} {folder} is {reason}, not data")
+
+    found = dict(sorted(_walk(folder)))
+    if not all(is_running_text(file) for file, reason in found.items() if not reason):
+        about = (f for f in found if f.stem.lower() in ("readme", "license", "dataset_info"))
+        found |= dict.fromkeys(about, "describes the data")
+    return _by_split(str(folder), folder, found, selection)
+
+
+def _matches(pattern: str, paths: list[Path], selection: Selection) -> Source:
+    found = {}
+    for path in (path for path in paths if path.is_file() or is_arrow_folder(path)):
+        runs = (folder for folder in path.parents if is_run_folder(folder))
+        found[path] = "in a run folder" if any(runs) else _no_data(path)
+    if all(found.values()):
+        raise UserError(f"--data.{selection.role} {pattern} names no data file")
+    root = Path(os.path.commonpath([path.parent for path in found]))
+    tests = [path for path in found if SPLITS.get(split_of(path.relative_to(root))) in EVAL_SPLITS]
+    usable = [path for path, reason in found.items() if not reason]
+    # A pattern that matches only such files is meant to.
+    if selection.role == "train" and not selection.split and set(usable) - set(tests):
+        found |= {path: found[path] or "named as eval data" for path in tests}
+    elif selection.split:
+        return _by_split(pattern, root, found, selection)
+    files = [path for path, reason in found.items() if not reason]
+    return Source(pattern, files, {path: reason for path, reason in found.items() if reason})
+
+
+def _by_split(name: str, root: Path, found: dict[Path, str], selection: Selection) -> Source:
+    """Reading test.jsonl along with train.jsonl would train on the test set."""
+    left_out = {path: reason for path, reason in found.items() if reason}
+    if not (files := [path for path in found if path not in left_out]):
+        raise UserError(f"{name} holds no file that ends in one of {', '.join(FORMATS)}")
+    parts: dict[str, list[Path]] = {}
+    for file in files:
+        parts.setdefault(SPLITS.get(split_of(file.relative_to(root)), ""), []).append(file)
+    if not selection.split and (len(parts) == 1 or parts.keys().isdisjoint(EVAL_SPLITS)):
+        return Source(name, files, left_out)
+    if "" in parts:
+        raise UserError(
+            f"{name} is read by split, but {parts[''][0].name} is named after none; "
+            f"give --data.{selection.role} the files, or a glob such as '{root}/*train*'"
+        )
+    usual = Selection(selection.role, SPLITS.get(selection.split or "", selection.split))
+    if not usual.split and usual.role == "train" and "train" not in parts:
+        usual = Selection("train", "train")
+    return _one_split(name, parts, usual.choose(name, list(parts)), left_out)
+
+
+def _one_split(
+    name: str, parts: dict[str, list[Path]], chosen: str, left_out: dict[Path, str]
+) -> Source:
+    others = {f: f"the {split} split" for split in parts if split != chosen for f in parts[split]}
+    return Source(name, parts[chosen], left_out | others)
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Each file, with the reason why it is no data, if there is one."""
+    for path in folder.iterdir():
+        if path.name.startswith((".", "__")):
+            continue
+        if (reason := _no_data(path)) or not path.is_dir() or is_arrow_folder(path):
+            yield path, reason
+        else:
+            yield from _walk(path)
+
+
+def _no_data(path: Path) -> str:
+    if not path.is_dir():
+        return "" if path.is_file() and format_of(path) else "no data format"
+    if is_run_folder(path):
+        return "a run folder"
+    if any(path.glob("*.safetensors")):
+        return "a model"
+    return "the cache" if path.resolve() == cache_folder().resolve() else ""
+
+
+def _hub_data(name: str, selection: Selection) -> Source:
+    try:
+        urls = files_by_split(name, selection.config)
+        chosen = selection.choose(name, list(urls))
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"--data.{selection.role} {name} is no data file, and could not be read as a hub data "
+            f"set (--data.config chooses a configuration): {' '.join(str(error).splitlines()[:2])}"
+        ) from error
+    parts = {split: [*map(fetch if split == chosen else Path, urls[split])] for split in urls}
+    for file in parts[chosen]:
+        if not format_of(file):
+            raise UserError(f"{name} holds {file.name}, which is not one of {', '.join(FORMATS)}")
+    return _one_split(name, parts, chosen, {})
+
+
+def _python_reference() -> Path:
+    text, name = "\n".join(dict.fromkeys(topics.values())).encode(), f"{PYTHON_REFERENCE}.txt"
+    return cached(xxhash.xxh3_128_hexdigest(text), lambda d: (d / name).write_bytes(text)) / name

@@ -1,0 +1,151 @@
+"""What a user should know about the data before it is trained on."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from transformers import PreTrainedTokenizerFast
+
+from data.examples import Examples
+from data.records.fields import IGNORED, NOTED, USED, Note
+from data.records.sources import EVAL_SPLITS, SPLITS, Source, split_of
+from data.splits import Splits
+from data.tokens.tokenizer import is_byte_level
+
+MOST_NAMES, MOST_SOURCES = 20, 20
+
+
+def describe(examples: Examples) -> str:
+    tokens, scored = examples.lengths.sum(), examples.scored.sum()
+    return f"{len(examples):,} examples, {tokens:,} tokens, {scored:,} of them scored"
+
+
+def account(splits: Splits, whole: bool = False) -> list[str]:
+    """For each source its files, its examples and its fields. Only a `whole` one cuts no list."""
+    train, evaluation = splits.train, splits.eval
+
+    def counted(examples: Examples) -> np.ndarray:
+        return np.bincount(examples.source_numbers, minlength=len(examples.corpus.sources))
+
+    held = counted(evaluation) if splits.is_held_out else 0 * counted(train)
+    shares = [f"{a:,} trained, {b:,} held out" for a, b in zip(counted(train), held, strict=True)]
+    lines = list(_sources("Source", train, shares, whole))
+    if not splits.is_held_out:
+        shares = [f"{count:,} for evaluation" for count in counted(evaluation)]
+        lines += _sources("Eval source", evaluation, shares, whole)
+    return [_printable(line) for line in lines]
+
+
+def thinks(examples: Examples) -> bool:
+    """False if every record is trained after an empty think block."""
+    plain = examples.tally.of().get((NOTED, Note.EMPTY_THOUGHT))
+    return not plain or plain.records < examples.counts["records"]
+
+
+def losses_to_length(examples: Examples, name: str) -> list[str]:
+    counts, notes = examples.counts, []
+    if counts["cut"] or counts["dropped"]:
+        notes.append(
+            f"{name}: of {counts['records']:,} records, {counts['cut']:,} are cut at the "
+            f"length limit and {counts['dropped']:,} are dropped. "
+            f"--data.seq_len {counts['longest']} would keep them all whole"
+        )
+    return notes
+
+
+def cautions(splits: Splits) -> list[str]:
+    train = splits.train
+    notes, marks = losses_to_length(train, "training data"), train.tally.of()
+    if not splits.is_held_out:
+        notes += losses_to_length(splits.eval, "eval data")
+    if overlap := splits.overlap():
+        notes.append(
+            f"overlap: {overlap:,} of the {len(splits.eval.record_digests()):,} eval records are "
+            "in the training data too, so the eval loss will look better than it is"
+        )
+    files = train.corpus.files
+    tests = [file for file in files if SPLITS.get(split_of(Path(file.name))) in EVAL_SPLITS]
+    if 0 < len(tests) < len(files):
+        notes.append(f"{tests[0]} is named as eval data, but --data.train names it, so is trained")
+    if divided := train.counts["divided"]:
+        notes.append(
+            f"the chat template rewrites earlier turns, so {divided:,} conversations are trained "
+            "as several examples, each reply after the prompt that generation builds for it"
+        )
+    if (NOTED, Note.SPELLED_IN_TEXT) in marks:
+        notes.append(
+            "the text spells special tokens, which are read as plain text; "
+            "if they are meant as tokens, add --data.special_tokens_in_text"
+        )
+    seen = {name for _, field in marks for name in (field, field.rpartition("[].")[2])}
+    for name in (name for name in train.corpus.columns.ignored if name not in seen):
+        notes.append(f"--data.ignore_fields has {name}, but no training record has such a field")
+    return notes
+
+
+def _sources(title: str, examples: Examples, shares: list[str], whole: bool) -> Iterator[str]:
+    def listed(names: list[str]) -> str:
+        more = 0 if whole else max(len(names) - MOST_NAMES, 0)
+        return ", ".join(names[: len(names) - more]) + f", and {more:,} more" * bool(more)
+
+    sources, first = examples.corpus.sources, 0
+    for source, share in list(zip(sources, shares, strict=True))[: None if whole else MOST_SOURCES]:
+        marks = examples.tally.of(range(first, first := first + len(source.files)))
+        fields = {
+            kind: [
+                f"{name or '(no name)'} ({s.records:,})"
+                for (k, name), s in marks.items()
+                if k == kind
+            ]
+            for kind in (USED, IGNORED)
+        }
+        rows = {
+            "files read": listed([_name_in(source, file) for file in source.files]),
+            "left out": listed(
+                [f"{_name_in(source, f)} ({r})" for f, r in source.left_out.items()]
+            ),
+            "examples": share,
+            "fields used": listed(fields[USED]),
+            "ignored": listed(fields[IGNORED]),
+        }
+        yield f"{title} {source.name}"
+        yield from (f"  {name:12}{text}" for name, text in rows.items() if text)
+        for (kind, note), seen in marks.items():
+            if kind == NOTED:
+                yield f"  {'noted':12}{seen.records:,} with {note}"
+    if not whole and len(sources) > MOST_SOURCES:
+        yield f"And {len(sources) - MOST_SOURCES:,} more sources, which the inspect verb lists"
+
+
+def _name_in(source: Source, file: Path) -> str:
+    inside = os.path.isdir(source.name) and file.is_relative_to(source.name)
+    return str(file.relative_to(source.name)) if inside and file != Path(source.name) else file.name
+
+
+def _printable(line: str) -> str:
+    """Names come from the data, which must not drive the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
+@lru_cache(maxsize=1)
+def scored_bytes(examples: Examples, tokenizer: PreTrainedTokenizerFast) -> int:
+    """The text that the scored tokens stand for, by which losses under two tokenizers compare."""
+    counts: Counter[int] = Counter()
+    for example in examples.take():
+        for start, end in zip(example.spans[::2], example.spans[1::2], strict=True):
+            counts.update(example.ids[start:end].tolist())
+    added, byte_level = tokenizer.added_tokens_decoder, is_byte_level(tokenizer)
+
+    def size(index: int) -> int:
+        if index in added:
+            return 0 if added[index].special else len(added[index].content.encode())
+        token = tokenizer.backend_tokenizer.id_to_token(index)
+        if byte_level:
+            return len(token)
+        return 1 if re.fullmatch(r"<0x..>", token) else len(token.replace("▁", " ").encode())
+
+    return sum(count * size(index) for index, count in counts.items())

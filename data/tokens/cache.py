@@ -1,0 +1,119 @@
+"""Tokenized data on disk: written once, however many ranks ask, and then memory-mapped."""
+
+import ast
+import inspect
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import tokenizers
+import xxhash
+from tqdm import tqdm
+from transformers import PreTrainedTokenizerFast
+
+from config.logs import log
+from data.records.cache_entries import cached
+from data.records.corpus import Corpus
+from data.tokens.encoding import Encoder
+from data.tokens.lengths import Example, fit_to_length
+from data.tokens.tally import Tally
+from data.tokens.workers import encode_all
+
+WRITE_TOKENS = 2**19
+SCHEMA = pa.schema(
+    {
+        "ids": pa.list_(pa.int32()),
+        "length": pa.int32(),
+        "spans": pa.list_(pa.int32()),
+        "rejected_at": pa.int32(),
+        "label": pa.bool_(),
+        "checksum": pa.uint64(),
+        "digest": pa.uint64(),
+        "opens_record": pa.bool_(),
+        "running_text": pa.bool_(),
+        "file": pa.int32(),
+        "place": pa.string(),
+        "scored": pa.int32(),
+    }
+)
+
+
+def tokenize(
+    corpus: Corpus, tokenizer: PreTrainedTokenizerFast, seq_len: int, special_tokens_in_text: bool
+) -> tuple[datasets.Dataset, Tally]:
+    def write(folder: Path) -> None:
+        _write(folder, corpus, Encoder(tokenizer, special_tokens_in_text), seq_len)
+
+    entry = cached(_key(corpus, tokenizer, seq_len, special_tokens_in_text), write)
+    dataset = datasets.Dataset.from_file(str(entry / "examples.arrow"))
+    return dataset, Tally.from_json(json.loads((entry / "counts.json").read_bytes()))
+
+
+def _key(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, *settings: object) -> str:
+    """A hash of all that affects the result, the code that reads data included."""
+    rules = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizers.__version__
+    named = sorted(tokenizer.special_tokens_map.items())
+    code = *Path(__file__).parents[1].rglob("*.py"), Path(inspect.getfile(corpus.kind.read))
+    facts = corpus.content_hash, _code_hash(frozenset(code)), rules, named, settings
+    return xxhash.xxh3_128_hexdigest(repr(facts).encode())
+
+
+@cache
+def _code_hash(files: frozenset[Path]) -> str:
+    """Of what the code does: not of its comments, its layout or the names of its files."""
+
+    def meaning(file: Path) -> str:
+        tree = ast.parse(file.read_bytes())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                node.body = node.body[ast.get_docstring(node) is not None :]
+        return ast.dump(tree)
+
+    return xxhash.xxh3_128_hexdigest(repr(sorted(map(meaning, files))).encode())
+
+
+def _write(folder: Path, corpus: Corpus, encoder: Encoder, seq_len: int) -> None:
+    tally = Tally()
+    others = f" and {len(corpus.files) - 1:,} more files" if len(corpus.files) > 1 else ""
+    log.info("Tokenizing %s%s", corpus.files[0].name, others)
+    with (
+        closing(encode_all(corpus.items(), encoder, _is_few(corpus))) as encoded,
+        open(folder / "examples.arrow", "wb") as file,
+        pa.ipc.new_stream(file, SCHEMA) as writer,
+        tqdm(unit=" tokens", unit_scale=True, leave=False, **_progress_style()) as progress,
+    ):
+        for group in _groups(fit_to_length(encoded, seq_len, corpus.max_records, tally)):
+            writer.write_batch(_as_batch(group))
+            progress.update(sum(example.length for example in group))
+    (folder / "counts.json").write_text(json.dumps(tally.as_json()))
+
+
+def _is_few(corpus: Corpus) -> bool:
+    return corpus.max_records is not None and corpus.max_records <= 10_000
+
+
+def _progress_style() -> dict[str, float]:
+    """A log file gets a line now and then, not a bar."""
+    return {"delay": 1} if os.isatty(2) else {"delay": 30, "mininterval": 30, "maxinterval": 60}
+
+
+def _groups(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    group: list[Example] = []
+    tokens = 0
+    for example in examples:
+        group.append(example)
+        if (tokens := tokens + example.length) >= WRITE_TOKENS:
+            yield group
+            group, tokens = [], 0
+    if group:
+        yield group
+
+
+def _as_batch(group: list[Example]) -> pa.RecordBatch:
+    columns = [*map(list, zip(*group, strict=True)), [example.scored for example in group]]
+    return pa.record_batch(columns, schema=SCHEMA)

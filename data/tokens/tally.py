@@ -1,0 +1,50 @@
+"""What is counted while data is tokenized, and kept beside its tokens."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from data.records.fields import IGNORED, Mark
+
+MOST_MARKS = 200  # In a file. Records may use their keys as data.
+FURTHER = IGNORED, "further fields"
+
+
+class Seen(NamedTuple):
+    records: int
+    file: int  # Of the first such record.
+    place: str
+
+
+@dataclass
+class Tally:
+    totals: Counter[str] = field(default_factory=Counter)  # Records, cut, dropped, ...
+    marks: dict[int, dict[Mark, Seen]] = field(default_factory=dict)  # By file.
+
+    def add(self, marks: Iterable[Mark], file: int, place: str) -> None:
+        known = self.marks.setdefault(file, {})
+        full = len(known) >= MOST_MARKS
+        for mark in {FURTHER if full and m[0] == IGNORED and m not in known else m for m in marks}:
+            first = known.get(mark) or Seen(0, file, place)
+            known[mark] = Seen(first.records + 1, first.file, first.place)
+
+    def of(self, files: Collection[int] | None = None) -> dict[Mark, Seen]:
+        """Summed over some files, or over all."""
+        summed: dict[Mark, Seen] = {}
+        for file in self.marks if files is None else files:
+            for mark, seen in self.marks.get(file, {}).items():
+                first = summed.get(mark) or seen._replace(records=0)
+                summed[mark] = first._replace(records=first.records + seen.records)
+        return dict(sorted(summed.items()))
+
+    def as_json(self) -> dict[str, Any]:
+        marks = [[*mark, *seen] for known in self.marks.values() for mark, seen in known.items()]
+        return {"totals": self.totals, "marks": marks}
+
+    @classmethod
+    def from_json(cls, raw: dict[str, Any]) -> "Tally":
+        tally = cls(Counter(raw["totals"]))
+        for kind, name, records, file, place in raw["marks"]:
+            tally.marks.setdefault(file, {})[kind, name] = Seen(records, file, place)
+        return tally

@@ -1,0 +1,80 @@
+"""Encoding on all cores, in order, with a bounded amount of work in flight."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from itertools import chain, islice
+
+import psutil
+
+from config.errors import UserError
+from data.records.corpus import Item
+from data.tokens.encoding import Encoded, Encoder
+
+JOB_CHARS = 2**19
+_encoder: Encoder  # A worker's own.
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def encode_all(
+    items: Iterable[Item], encoder: Encoder, few: bool
+) -> Generator[tuple[Item, Encoded]]:
+    """With `few`, nothing is read ahead, so a fault beyond the records that are used is not met."""
+    jobs = _jobs(items)
+    opening = [] if few else list(islice(jobs, 2))
+    if len(opening) < 2:
+        yield from ((item, encoder.encode(item)) for item in chain(items if few else [], *opening))
+        return
+    # Processes, not the tokenizer's threads, because chat templates run in Python.
+    cores, fork = usable_cores(), multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(cores, fork, _start_worker, (encoder,)) as pool:
+        waiting: deque[tuple[list[Item], Future[list[Encoded] | UserError]]] = deque()
+        for job in chain(opening, jobs, [None]):
+            if job:
+                waiting.append((job, pool.submit(_encode, job)))
+            while len(waiting) > (2 * cores if job else 0):
+                done, future = waiting.popleft()
+                if isinstance(result := future.result(), UserError):
+                    raise result
+                yield from zip(done, result, strict=True)
+
+
+def _jobs(items: Iterable[Item]) -> Iterator[list[Item]]:
+    job: list[Item] = []
+    size = 0
+    for item in items:
+        job.append(item)
+        if (size := size + item.characters) >= JOB_CHARS:
+            yield job
+            job, size = [], 0
+    if job:
+        yield job
+
+
+def _start_worker(encoder: Encoder) -> None:
+    global _encoder
+    _encoder = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def leave_with_parent() -> None:  # An orphan would hold the run folder's lock for ever.
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+
+
+def _encode(job: list[Item]) -> list[Encoded] | UserError:
+    try:
+        return [_encoder.encode(item) for item in job]
+    except UserError as error:
+        return error

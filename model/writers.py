@@ -1,0 +1,108 @@
+"""Writing a model so that other programs can load it, prompt it and stop it."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from config.files import RUN_FILE, STATE_FILE, drafted, remove
+from model.build import ModelSpec
+from model.config import LlamaConfig
+from model.formats.adapter import BASE_FOLDER, AdapterSource, write_adapter
+from model.formats.config_json import config_as_json, write_config
+from model.formats.source import ModelSource
+from model.formats.tensors import write_tensors
+from model.vocabulary import Vocabulary
+from model.weights import shapes_of
+
+Tensors = Iterable[tuple[str, Tensor]]
+
+
+class ModelWriter:
+    """A transformers model."""
+
+    def __init__(
+        self, config: LlamaConfig, vocabulary: Vocabulary, source: ModelSource | None
+    ) -> None:
+        self.config, self.vocabulary = config, vocabulary
+        self.sampling = source.sampling if source else {}
+
+    def prepare(self, resuming: bool) -> None:
+        """Write what all of a run's checkpoints share."""
+
+    def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
+        self.write_tokenizer(folder)
+        write_config(folder, self.config, dtype, self._token_ids())
+        self._write_generation_config(folder)
+        write_tensors(folder, shapes_of(self.config), weights, dtype)
+
+    def _write_generation_config(self, folder: Path) -> None:
+        if not self.config.reward:
+            text = json.dumps(self.sampling | self._token_ids(), indent=2)
+            (folder / "generation_config.json").write_text(text + "\n")
+
+    def _token_ids(self) -> dict[str, Any]:
+        tokenizer, stops = self.vocabulary.tokenizer, self.vocabulary.stop_ids
+        return {
+            "bos_token_id": tokenizer.bos_token_id,
+            "eos_token_id": stops if len(stops) > 1 else stops[0],
+            "pad_token_id": tokenizer.pad_token_id,
+        }
+
+    def write_tokenizer(self, folder: Path) -> None:
+        tokenizer, stops = self.vocabulary.tokenizer, self.vocabulary.stop_ids
+        if self.config.reward and tokenizer.pad_token_id in (None, *stops):
+            # transformers reads the reward at the last token that is not padding, so a stop
+            # token must not pass for padding.
+            added = tokenizer.added_tokens_decoder.items()
+            spare = (token.content for i, token in added if token.special and i not in stops)
+            tokenizer.pad_token = next(spare, None)
+        try:
+            tokenizer.save_pretrained(folder)
+        except Exception as error:  # tokenizers reports a full disk as a bare Exception.
+            raise OSError(str(error)) from error
+
+
+class AdapterWriter(ModelWriter):
+    """A peft adapter, which names its base."""
+
+    def __init__(self, spec: ModelSpec, run: Path) -> None:
+        super().__init__(spec.config, spec.vocabulary, source := spec.source)
+        assert source
+        self.base = base = source.base if isinstance(source, AdapterSource) else source
+        self.args, stored = spec.lora, base.tensors()
+        self.hashes = {"fingerprint": stored.fingerprint(), "checksum": stored.checksum()}
+        # Another run may prune its checkpoint; and peft needs a folder with the right rope in it.
+        in_a_run = Path(base.name, STATE_FILE).exists() or Path(base.name, "..", RUN_FILE).exists()
+        own_rope = (spec.config.rope_theta, spec.config.rope_scaling) != base.stored_rope
+        keeps_it = in_a_run or own_rope or not base.is_transformers_folder
+        self.kept_at = run / BASE_FOLDER if keeps_it else None
+
+    def prepare(self, resuming: bool) -> None:
+        if not self.kept_at or (resuming and self.kept_at.exists()):
+            return
+        own = self.base.config
+        config = replace(self.config, vocab_size=own.vocab_size, reward=own.reward)
+        with drafted(self.kept_at) as draft:
+            draft.mkdir()
+            self.base.link_into(draft)
+            write_config(draft, config, torch.float32, self._token_ids())
+            self._write_generation_config(draft)
+            remove(self.kept_at)  # Of a start that saved nothing.
+
+    def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
+        self.write_tokenizer(folder)
+        self._write_generation_config(folder)
+        record = {
+            **self.hashes,
+            "in_run": bool(self.kept_at),
+            "config": config_as_json(self.config, dtype, self._token_ids()),
+        }
+        tensors = ((name, tensor.to(dtype)) for name, tensor in weights)
+        write_adapter(
+            folder, tensors, self.args, self.config, str(self.kept_at or self.base.name), record
+        )

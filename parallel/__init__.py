@@ -1,0 +1,1 @@
+"""Several processes as one job: ranks, ZeRO, and tensor and sequence parallelism."""

@@ -1,0 +1,89 @@
+"""Running a model on examples that are shared out among the ranks."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from tqdm import tqdm
+
+from data.batch import Batch, collate
+from data.examples import Indices
+from data.loader import balanced_shards
+from data.tokens.lengths import Example
+from model.compiling import Compiler
+from model.llama import Llama, Output
+from parallel.ranks import Ranks
+
+MOST_AT_ONCE = 2**16  # Examples that are held in memory to be sorted by length.
+
+
+@dataclass
+class ModelRunner:
+    module: nn.Module  # A Llama, or an engine around one.
+    ranks: Ranks
+    micro_batch_size: int
+
+    def accumulation_steps(self, examples: int) -> int:
+        return math.ceil(examples / (self.ranks.data_size * self.micro_batch_size))
+
+    def shards(self, examples: Sequence[Example], room_for: int = 0) -> list[Indices]:
+        """Which examples go into each of this rank's micro-batches.
+
+        All ranks get the same number, enough for `room_for` examples even if there are fewer.
+        """
+        ranks, count = self.ranks, self.accumulation_steps(room_for or len(examples))
+        lengths = np.array([example.length for example in examples])
+        shards = balanced_shards(lengths, ranks.data_size * count)
+        return shards[ranks.rank // ranks.peers :: ranks.data_size]
+
+    def batch(
+        self, examples: Sequence[Example], shard: Iterable[int], extras: Mapping[str, np.ndarray]
+    ) -> Batch:
+        ranks, rows = self.ranks, list(shard)
+        own = {name: values[rows] for name, values in extras.items()}
+        part = ranks.rank // ranks.tensor % ranks.sequence
+        return collate([examples[row] for row in rows], ranks.device, own, part, ranks.sequence)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.module.eval()
+        with torch.no_grad():
+            yield
+        self.module.train()
+
+    def per_document(self, examples: Iterable[Example], output: Output) -> NDArray[np.float64]:
+        """Rewards or log-probabilities, as [examples, 2]. Only a pair fills the second column."""
+        parts, remaining, device = [], iter(examples), self.ranks.device
+        while some := list(islice(remaining, MOST_AT_ONCE)):
+            found = torch.zeros(len(some), 2, dtype=torch.float64, device=device)
+            with self.evaluating():
+                for shard in self.with_bar(self.shards(some)):
+                    values = self.module(self.batch(some, shard, {}), output)
+                    if len(shard):
+                        values = values.view(len(shard), -1).double()
+                        found[torch.from_numpy(shard), : values.shape[1]] = values
+            parts.append(self.ranks.sum(self.ranks.once(found)).cpu().numpy())
+        return np.concatenate(parts)
+
+    def with_bar(self, items: Iterable[Any]) -> Iterable[Any]:
+        hidden = None if self.ranks.is_first else True  # None shows it on a terminal only.
+        return tqdm(items, "Measuring", leave=False, delay=3, disable=hidden)
+
+
+def compile_model(
+    model: Llama, blocks: bool, runner: ModelRunner, trial: list[Example], output: Output
+) -> None:
+    """Every rank tries the same batch. If one fails, as with no C++ compiler, none compiles."""
+    compiler = Compiler(model, blocks)
+    with torch.set_grad_enabled(blocks):
+        runner.module(runner.batch(trial, range(len(trial)), {}), output)
+    for failure in filter(None, runner.ranks.gather(compiler.failure)):
+        compiler.give_up(failure)
+    compiler.may_give_up = runner.ranks.size == 1

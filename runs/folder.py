@@ -1,0 +1,196 @@
+"""The run folder, and where a command takes up its run. Nothing in it changes before `claim`."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from logging.handlers import MemoryHandler
+from pathlib import Path
+from typing import Any
+
+from config.arguments import RunArguments
+from config.errors import LlamatrainError, UserError, first_line
+from config.files import DRAFT, STATE_FILE, made
+from config.logs import log, near
+from model.writers import ModelWriter
+from parallel.ranks import Ranks
+from runs.checkpoint import Checkpoint, best_of
+from runs.lock import FolderLock
+from runs.metrics import last_logged_step, read_metrics, replace_metrics
+from runs.report.page import REPORT_FILE, write_report
+from runs.run_file import read_run_file, write_config_file, write_run_file
+from runs.state import RunRecord
+from runs.store import CheckpointStore, find_checkpoints
+
+JOB_LOGS = (".log", ".out", ".err")  # A shell or a scheduler may have put these there first.
+SHARING_SECONDS = 10  # A network file system may be slow to show a new folder.
+
+
+class RunFolder:
+    def __init__(self, path: Path, ranks: Ranks) -> None:
+        self.path, self.ranks, self.lock = path, ranks, FolderLock(path)
+        self.checkpoints = CheckpointStore(path, ranks, self.lock)
+        self.earlier: RunRecord | None = None  # The run that this command must agree with.
+        self.logged_step, self.finished = 0, False
+        # Holds the log back until the folder is known to be this run's.
+        self._log = MemoryHandler(capacity=0, flushOnClose=False)
+
+    @classmethod
+    @contextmanager
+    def open(cls, args: RunArguments, ranks: Ranks) -> Iterator["RunFolder"]:
+        assert args.output_dir
+        folder = cls(Path(args.output_dir), ranks)
+        with ExitStack() as stack:
+            log.addHandler(folder._log)
+            stack.callback(folder._close_log)
+            try:
+                ranks.on_first(f"opening --output_dir {folder.path}", lambda: folder._enter(stack))
+                folder._check_shared()
+                folder._find_start(args.resume_from)
+                yield folder
+                folder.write_report()
+            except LlamatrainError as error:
+                log.error("error: %s", error)
+                raise
+
+    @property
+    def is_new_branch(self) -> bool:
+        return bool(self.checkpoints.start and not self.checkpoints.latest)
+
+    def claim(self, run: RunRecord, writer: ModelWriter, notes: dict[str, Any]) -> None:
+        """Make the folder this run's. The `notes` are kept for the report."""
+        store, doing = self.checkpoints, f"writing in {self.path}"
+        store.run, store.writer = run, writer
+        store.write(doing, lambda: self._write_opening_files(run, notes))
+        store.clear_up()
+        if store.start and self.is_new_branch:
+            self._take_over(store.start, run)
+        store.prune(run.settings["train.keep_last"])
+        store.write(doing, lambda: writer.prepare(resuming=bool(store.start)))
+
+    def mark_finished(self) -> None:
+        def mark() -> None:
+            notes = (read_run_file(self.path) or {}) | {"finished": True}
+            write_run_file(self.path, self.checkpoints.run, notes)
+
+        self.checkpoints.write(f"writing in {self.path}", mark)
+
+    def write_report(self) -> None:
+        """The checkpoints are safe by now, so no fault here fails the run."""
+        try:
+            if self.ranks.is_first:
+                self.lock.check()
+                write_report([self.path], self.path / REPORT_FILE)
+                log.info("Report: %s", near(self.path / REPORT_FILE))
+        except Exception as error:
+            log.warning("the report is not written: %s", first_line(error))
+        self.ranks.gather(
+            None
+        )  # A launcher ends every rank as soon as one exits with an error code.
+
+    def _enter(self, stack: ExitStack) -> None:
+        try:
+            stack.enter_context(made(self.path))
+            if not read_run_file(self.path):
+                self._refuse_users_files()
+            stack.enter_context(self.lock.holding())
+        except OSError as error:
+            raise UserError(f"--output_dir {self.path} cannot be used: {error.strerror}") from error
+
+    def _refuse_users_files(self) -> None:
+        names = [p.name for p in self.path.iterdir() if p.suffix not in JOB_LOGS]
+        if others := sorted(name for name in names if not name.startswith((".", "lost+found"))):
+            found = find_checkpoints(self.path).own
+            onward = f". To go on from there, add --resume_from {found[-1].path}" if found else ""
+            raise UserError(
+                f"--output_dir {self.path} is not a run folder, but holds {others[0]}; "
+                f"name an empty or a new folder{onward}"
+            )
+
+    def _check_shared(self) -> None:
+        """Each rank saves its own shard, and must find the others' after any change of layout."""
+        if self.ranks.size == 1:
+            return
+        probe = self.path / self.ranks.gather(f"{DRAFT}{secrets.token_hex(8)}-probe")[0]
+        self.checkpoints.write(f"writing in {self.path}", probe.mkdir)
+        deadline = time.monotonic() + SHARING_SECONDS
+        while not probe.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        seen = self.ranks.gather(probe.exists())
+        self.checkpoints.write(f"writing in {self.path}", probe.rmdir)
+        if not all(seen):
+            raise UserError(
+                f"rank {seen.index(False)} does not see the --output_dir of rank 0; "
+                "name a folder on a file system that all nodes share"
+            )
+
+    def _find_start(self, resume_from: str | None) -> None:
+        self.checkpoints.read()
+        self.checkpoints.start = self.checkpoints.latest
+        stored, self.logged_step = self.ranks.on_first(f"reading {self.path}", self._read_run)
+        if stored and self.logged_step:  # A run that never logged a step leaves nothing to protect.
+            self.earlier, self.finished = RunRecord.from_json(stored), stored["finished"]
+        if resume_from:
+            chosen = Path(resume_from).resolve()
+            if chosen.parent == self.path.resolve():
+                raise UserError(
+                    "--resume_from needs a new --output_dir, so that the later checkpoints survive"
+                )
+            if self.earlier and self.earlier.settings["resume_from"] != resume_from:
+                raise UserError(f"--resume_from needs a new --output_dir; {self.path} holds a run")
+            if not self.checkpoints.start:
+                if not (chosen / STATE_FILE).is_file():
+                    raise UserError(f"--resume_from {resume_from} is no checkpoint folder")
+                self.checkpoints.start = Checkpoint.open(chosen)
+                self.checkpoints.verify(self.checkpoints.start)
+        if self.checkpoints.start:
+            self.earlier = self.checkpoints.start.run
+
+    def _read_run(self) -> tuple[dict[str, Any] | None, int]:
+        return read_run_file(self.path), last_logged_step(self.path)
+
+    def _take_over(self, start: Checkpoint, run: RunRecord) -> None:
+        """A branch gets its own copy of its start, and of the best checkpoint before that."""
+        if run.id != start.run.id:  # Its losses so far were measured on other examples.
+            state = replace(start.state, eval_loss=None, start_eval_loss=None, stale_evals=0)
+            self.checkpoints.start = replace(start, state=state)
+            settings = run.settings | {"train.save": "all"}
+            as_ours = replace(run, layout=start.run.layout, settings=settings)
+            self.checkpoints.take_copy(replace(start, state=state, run=as_ours))
+            return
+        before = find_checkpoints(start.path.parent).own
+        best = best_of([c for c in before if c.state.step <= start.state.step])
+        self.checkpoints.take_copy(start)
+        if best and best.run.id == run.id and best.state.step < start.state.step:
+            with suppress(UserError):  # Damaged.
+                self.checkpoints.verify(best)
+                self.checkpoints.take_copy(best)
+
+    def _write_opening_files(self, run: RunRecord, notes: dict[str, Any]) -> None:
+        resumes = []
+        if start := self.checkpoints.start:
+            home, step = start.path.parent, start.state.step
+            resumes = [
+                e for e in (read_run_file(home) or {}).get("resumes", []) if e["step"] < step
+            ]
+            resumes.append({"step": step, "layout": str(run.layout)})
+        write_run_file(self.path, run, notes | {"resumes": resumes, "finished": False})
+        write_config_file(self.path, run)
+        if start and self.is_new_branch:
+            replace_metrics(
+                self.path, [line for line in read_metrics(home) if line["step"] <= step]
+            )
+
+        logging.raiseExceptions = False  # A full disk is reported by the write that matters.
+        file = logging.FileHandler(self.path / "train.log", encoding="utf-8")
+        file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self._log.setTarget(file)
+        self._log.flush()
+
+    def _close_log(self) -> None:
+        log.removeHandler(self._log)
+        with suppress(OSError):
+            if self._log.target:
+                self._log.target.close()

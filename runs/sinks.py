@@ -1,0 +1,168 @@
+"""Where a run's metrics go. Only the first rank has sinks that are called."""
+
+import logging
+import pickle
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pandas as pd
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tqdm import tqdm
+
+from config.files import replace_file
+from config.logs import log
+from runs.metrics import METRICS_FILE, Metrics, append_metrics, read_metrics, replace_metrics
+
+TEXT = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+
+
+class Sink:
+    def rewind(self, step: int) -> None:
+        """Training takes up after `step`, so forget the later lines; at 0, all of them."""
+
+    def advance(self, line: Metrics) -> None:
+        """Every step's line, also one that is not logged."""
+
+    def log(self, line: Metrics) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class MetricsFile(Sink):
+    """It goes first, since the other files are made from it at a rewind."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def rewind(self, step: int) -> None:
+        lines = read_metrics(self.folder) if step else []
+        replace_metrics(self.folder, [line for line in lines if line["step"] <= step])
+
+    def log(self, line: Metrics) -> None:
+        append_metrics(self.folder / METRICS_FILE, [line])
+
+
+class LossHistory(Sink):
+    """losses.pkl: a pickled DataFrame with a row for each evaluation."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.evaluations = folder, list[Metrics]()
+
+    def rewind(self, step: int) -> None:
+        self.evaluations = [line for line in read_metrics(self.folder) if "sample_loss" in line]
+        self._write()
+
+    def log(self, line: Metrics) -> None:
+        if "sample_loss" in line:
+            self.evaluations.append(line)
+            self._write()
+
+    def _write(self) -> None:
+        rows = [
+            (e["step"], e["epoch"], e["sample_loss"], e.get("eval_loss")) for e in self.evaluations
+        ]
+        frame = pd.DataFrame(rows, columns=["step", "epoch", "train", "eval"], dtype=float)
+        replace_file(self.folder / "losses.pkl", pickle.dumps(frame.astype({"step": int})))
+
+
+class TensorBoard(Sink):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.writer: EventFileWriter | None = None
+
+    def rewind(self, step: int) -> None:
+        self.close()
+        for stale in self.folder.glob("tensorboard/events.out.tfevents.*.llamatrain"):
+            stale.unlink()
+        self.writer = EventFileWriter(
+            str(self.folder / "tensorboard"), filename_suffix=".llamatrain"
+        )
+        for line in read_metrics(self.folder):
+            self.writer.add_event(_as_event(line))
+
+    def log(self, line: Metrics) -> None:
+        assert self.writer
+        self.writer.add_event(_as_event(line))
+        self.writer.flush()  # Or a kill would lose lines, and a full disk go unnoticed.
+
+    def close(self) -> None:
+        if self.writer:
+            self.writer.close()
+
+
+class Terminal(Sink):
+    """A bar on a terminal, and plain lines anywhere else and in the log."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self.bar = steps, tqdm(disable=True)
+
+    def rewind(self, step: int) -> None:
+        self.close()
+        self.first, self.began = step, time.monotonic()
+        self.bar = tqdm(
+            initial=step,
+            total=self.steps,
+            disable=not sys.stderr.isatty(),
+            bar_format="{n}/{total} |{bar}| {desc}, {remaining} left",
+            dynamic_ncols=True,
+            leave=False,
+        )
+
+    def advance(self, line: Metrics) -> None:
+        self.bar.set_description_str(_training(line), refresh=False)
+        self.bar.update()
+
+    def log(self, line: Metrics) -> None:
+        step = f"step {line['step']}/{self.steps}"
+        if "train_loss" in line:
+            pace = (time.monotonic() - self.began) / (line["step"] - self.first)
+            left = tqdm.format_interval(pace * (self.steps - line["step"]))
+            level = logging.INFO if self.bar.disable else logging.DEBUG
+            log.log(level, "%s: %s, %s left", step, _training(line), left)
+        if "skipped_records" in line:
+            places = line["skipped_records"]
+            log.warning(
+                "%s is skipped: its loss or gradient is not finite. It read %s%s",
+                *(step, "; ".join(places[:8]), "; and more" if len(places) > 8 else ""),
+            )
+        if "sample_loss" in line:
+            held_out = f"eval loss {line['eval_loss']:.4f}, " if "eval_loss" in line else ""
+            if "eval_perplexity" in line:
+                held_out += f"perplexity {line['eval_perplexity']:.4g}, "
+                held_out += f"{line['eval_bits_per_byte']:.3f} bits a byte, "
+            if "eval_accuracy" in line:
+                held_out += (
+                    f"accuracy {line['eval_accuracy']:.1%}, margin {line['eval_margin']:.3f}, "
+                )
+            log.info("%s: %straining sample %.4f", step, held_out, line["sample_loss"])
+        for sample in line.get("samples", []):
+            log.info("  %r -> %r", sample["prompt"], sample["reply"])
+
+    def close(self) -> None:
+        self.bar.close()
+
+
+def _training(line: Metrics) -> str:
+    speed = line["tokens_per_second"]
+    share = f" ({line['mfu']:.0%} of peak)" if "mfu" in line else ""
+    return f"loss {line['train_loss']:.4f}, lr {line['lr']:.2e}, {speed:,.0f} tokens/s{share}"
+
+
+def _as_event(line: Metrics) -> Event:
+    numbers = {k: v for k, v in line.items() if k != "step" and isinstance(v, int | float)}
+    values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
+    for number, sample in enumerate(line.get("samples", []), 1):
+        # TensorBoard reads text as Markdown, but for an indented block.
+        text = textwrap.indent(
+            f"{sample['prompt']}\n---\n{sample['reply']}", "    ", lambda _: True
+        )
+        tensor = TensorProto(dtype="DT_STRING", string_val=[text.encode()])
+        values.append(Summary.Value(tag=f"sample/{number}", metadata=TEXT, tensor=tensor))
+    return Event(wall_time=time.time(), step=line["step"], summary=Summary(value=values))

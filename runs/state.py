@@ -1,0 +1,90 @@
+"""What a checkpoint's state.json says: which run it belongs to, and how far that had come."""
+
+import base64
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the work is spread. It changes speed and memory, never the result."""
+
+    ranks: int
+    device: str
+    precision: str
+    zero: dict[str, Any] | None  # The zero_optimization block; None in plain PyTorch.
+    tensor: int = 1
+    sequence: int = 1
+
+    @property
+    def stage(self) -> int | None:
+        return None if self.zero is None else self.zero.get("stage", 0)
+
+    def __str__(self) -> str:
+        engine = "plain PyTorch" if self.stage is None else f"DeepSpeed ZeRO-{self.stage}"
+        ranks = "1 rank" if self.ranks == 1 else f"{self.ranks} ranks"
+        degrees = {"tensor": self.tensor, "sequence": self.sequence}
+        split = "".join(f", {kind} parallel {n}" for kind, n in degrees.items() if n > 1)
+        return f"{engine} on {ranks} ({self.device}, {self.precision}{split})"
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What a run is. A later command must agree with it to continue it."""
+
+    settings: dict[str, Any]
+    steps: int
+    layout: Layout
+    data_fingerprint: dict[str, str]  # Of the train and the eval examples.
+    source_fingerprint: str | None
+    id: str  # Its checkpoints have the same.
+    given: list[str]  # The options that its first command set. The others keep their values.
+    held_out: str | None  # As `pack_rows` writes them.
+    architecture: dict[str, Any]  # What a config.json says and no weight's shape does.
+
+    @classmethod
+    def from_json(cls, raw: dict[str, Any]) -> "RunRecord":
+        values = {name: raw[name] for name in cls.__dataclass_fields__}
+        values["layout"] = Layout(**raw["layout"])
+        return cls(**values)
+
+
+@dataclass
+class TrainState:
+    """With the weights and the optimizer's moments, all that a resume needs."""
+
+    step: int = 0
+    epoch: float = 0.0
+    tokens: int = 0
+    train_loss: float | None = None  # Of this step.
+    eval_loss: float | None = None  # At this step, if it was measured.
+    start_eval_loss: float | None = None
+    start_sample_loss: float = 0.0
+    best_eval_loss: float | None = None
+    stale_evals: int = 0  # Since the best.
+    skipped_steps: int = 0
+    bad_streak: int = 0
+    loss_scale: float | None = None
+    steps_at_scale: int = 0
+    overflows: int = 0  # Since the loss scale last grew.
+    loader: dict[str, Any] = field(default_factory=dict)  # Its place in the data.
+
+    @classmethod
+    def from_json(cls, raw: dict[str, Any]) -> "TrainState":
+        """A field that is newer than the file has its default."""
+        return cls(**{name: raw[name] for name in cls.__dataclass_fields__ if name in raw})
+
+
+def pack_rows(rows: NDArray[np.int64]) -> str:
+    gaps = np.diff(rows, prepend=0).astype("<i8")
+    return base64.b64encode(zlib.compress(gaps.tobytes())).decode()
+
+
+def unpack_rows(packed: str) -> NDArray[np.int64]:
+    return np.frombuffer(zlib.decompress(base64.b64decode(packed)), "<i8").cumsum()

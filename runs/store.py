@@ -1,0 +1,231 @@
+"""A run's checkpoints. Each appears whole, by a rename, and only then may another be pruned."""
+
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import safetensors.numpy
+from torch import Tensor
+
+from config.files import DRAFT, STATE_FILE, checksum, drafted, remove, sync
+from config.logs import log
+from model.weights import DTYPES
+from model.writers import ModelWriter
+from parallel.ranks import Ranks
+from runs.checkpoint import TASK_FILE, Checkpoint, DamagedError, best_of
+from runs.lock import FolderLock
+from runs.metrics import METRICS_FILE
+from runs.optimizer_state import ENGINE_TAG, PLAIN_FILE
+from runs.run_file import read_run_file
+from runs.state import RunRecord, TrainState
+
+T = TypeVar("T")
+DAMAGED, LINKS = "damaged-", ("best", "latest")
+OUR_NAME = re.compile(r"step-\d+(_loss-[\d.]+)?")
+OUR_DRAFT = re.compile(
+    rf"{DRAFT}(\w+-)?(step-\d+.*|base|best|latest|probe|run.json|config.yaml|metrics.jsonl|losses.pkl)"
+)
+
+
+class Found(NamedTuple):
+    own: list[Checkpoint]  # By step.
+    damaged: dict[Path, str]
+
+
+def find_checkpoints(folder: Path) -> Found:
+    """One that was renamed by hand is still the run's; one that came from another run is not."""
+    run, found = read_run_file(folder), Found([], {})
+    for path in sorted(folder.iterdir()):
+        if path.is_symlink() or not path.is_dir() or path.name.startswith((".", DAMAGED)):
+            continue
+        try:
+            checkpoint = Checkpoint.open(path)
+        except DamagedError as error:
+            had_state = any((path / name).exists() for name in (STATE_FILE, PLAIN_FILE, ENGINE_TAG))
+            if had_state and OUR_NAME.fullmatch(path.name):
+                found.damaged[path] = str(error)
+            continue
+        if run and checkpoint.run.id != run["id"]:
+            log.warning("%s is another run's checkpoint, and is left alone", path)
+        else:
+            found.own.append(checkpoint)
+    found.own.sort(
+        key=lambda checkpoint: (checkpoint.state.step, checkpoint.path.name not in LINKS)
+    )
+    return found
+
+
+class CheckpointStore:
+    """Every rank calls each method, and holds the same list. The first rank renames and deletes."""
+
+    def __init__(self, folder: Path, ranks: Ranks, lock: FolderLock) -> None:
+        self.folder, self.ranks, self.lock = folder, ranks, lock
+        self.checkpoints: list[Checkpoint] = []  # By step.
+        self.damaged: dict[Path, str] = {}
+        self.start: Checkpoint | None = (
+            None  # Where training takes up; of another run, at a branch.
+        )
+        self.run: RunRecord  # These two are set when the folder is claimed.
+        self.writer: ModelWriter
+
+    @property
+    def latest(self) -> Checkpoint | None:
+        return self.checkpoints[-1] if self.checkpoints else None
+
+    @property
+    def best(self) -> Checkpoint | None:
+        return best_of(self.checkpoints)
+
+    def read(self) -> None:
+        """Find the checkpoints, passing over damaged ones until the latest and best are sound."""
+        self.checkpoints, self.damaged = self.ranks.on_first(
+            f"reading {self.folder}", lambda: find_checkpoints(self.folder)
+        )
+        sound: list[Checkpoint | None] = [None]
+        while unchecked := [c for c in (self.latest, self.best) if c and c not in sound]:
+            try:
+                self.verify(unchecked[0])
+                sound.append(unchecked[0])
+            except DamagedError as error:
+                self.checkpoints.remove(unchecked[0])
+                self.damaged[unchecked[0].path] = str(error)
+
+    def has_only_weights_of(self, step: int) -> bool:
+        """Whether a checkpoint of that step is damaged, but in no weight."""
+        for path in self.damaged:
+            with suppress(DamagedError):
+                (checkpoint := Checkpoint.open(path)).verify_weights()
+                if checkpoint.state.step == step:
+                    return True
+        return False
+
+    def write(self, doing: str, action: Callable[[], T]) -> T:
+        """Change the folder, on the first rank, if it is still the one that was opened."""
+
+        def checked() -> T:
+            self.lock.check()
+            return action()
+
+        return self.ranks.on_first(doing, checked)
+
+    def clear_up(self) -> None:
+        """Remove what a kill left, and set damaged checkpoints aside."""
+        renamed = self.write(f"clearing up {self.folder}", self._clear_up)
+        self.checkpoints = [replace(c, path=renamed.get(c.path, c.path)) for c in self.checkpoints]
+        self.damaged = {}
+
+    def verify(self, checkpoint: Checkpoint) -> None:
+        with self.ranks.together(f"reading {checkpoint.path}"):
+            checkpoint.verify(sorted(checkpoint.files)[self.ranks.rank :: self.ranks.size])
+
+    def save(
+        self,
+        state: TrainState,
+        weights: Iterator[tuple[str, Tensor]],
+        task_state: dict[str, np.ndarray],
+        save_optimizer: Callable[[Path], None],
+    ) -> None:
+        """The first rank writes the `weights`, and every rank calls `save_optimizer`."""
+        settings = self.run.settings
+        with self._writing(state, self.run) as draft:
+            with self.ranks.together(f"saving {draft}"):
+                try:
+                    if self.ranks.is_first:
+                        sync(self.folder / METRICS_FILE)
+                        if task_state:
+                            (draft / TASK_FILE).write_bytes(safetensors.numpy.save(task_state))
+                        self.writer.write(draft, weights, DTYPES[settings["train.save_dtype"]])
+                finally:
+                    for _ in weights:  # Gathering takes every rank, even if the writer has failed.
+                        pass
+            if settings["train.save"] == "all":
+                with self.ranks.together(f"saving {draft}"):
+                    save_optimizer(draft)
+        self.prune(settings["train.keep_last"])
+        log.debug("Saved %s", self.checkpoints[-1].path.name)
+
+    def take_copy(self, checkpoint: Checkpoint) -> None:
+        with self._writing(checkpoint.state, checkpoint.run) as draft:
+            skip = shutil.ignore_patterns(STATE_FILE)
+            self.write(
+                f"copying {checkpoint.path}",
+                lambda: shutil.copytree(checkpoint.path, draft, ignore=skip, dirs_exist_ok=True),
+            )
+
+    def prune(self, keep_last: int) -> None:
+        """Spare the best, the newest and any that were renamed, and point the links."""
+        ours = [c for c in self.checkpoints if OUR_NAME.fullmatch(c.path.name)]
+        stale = [c for c in ours[:-keep_last] if c is not self.best]
+        self.checkpoints = [c for c in self.checkpoints if c not in stale]
+        self.write(f"pruning {self.folder}", lambda: self._tidy(stale))
+
+    @contextmanager
+    def _writing(self, state: TrainState, run: RunRecord) -> Iterator[Path]:
+        """A folder for all ranks to write into. It becomes a checkpoint if the block succeeds."""
+        loss = "" if state.eval_loss is None else f"_loss-{state.eval_loss:.4f}"
+        path = self.folder / f"step-{state.step:06d}{loss}"
+        doing, drafting = f"saving {path}", ExitStack()
+
+        def publish() -> None:
+            checkpoint.write_state(draft)
+            sync(draft / STATE_FILE)
+            drafting.close()
+            sync(self.folder)
+
+        with drafting:
+            draft = self.write(doing, lambda: drafting.enter_context(drafted(path)))
+            self.write(doing, draft.mkdir)
+            yield draft
+            checkpoint = Checkpoint(path, replace(state), run, self._flush(draft, doing))
+            self.write(doing, publish)
+        self.checkpoints = sorted([*self.checkpoints, checkpoint], key=lambda c: c.state.step)
+
+    def _clear_up(self) -> dict[Path, Path]:
+        for draft in [path for path in self.folder.iterdir() if OUR_DRAFT.fullmatch(path.name)]:
+            remove(draft)
+        for path, fault in self.damaged.items():
+            aside = _rename_uniquely(path, DAMAGED + path.name)
+            log.warning("%s. It is set aside as %s", fault, aside.name)
+        # As `scp -r` leaves them. They would go stale.
+        copies = [c.path for c in self.checkpoints if c.path.name in LINKS]
+        return {path: _rename_uniquely(path, f"copy-of-{path.name}") for path in copies}
+
+    def _flush(self, draft: Path, doing: str) -> dict[str, dict[str, int | str]]:
+        """Flush and checksum the files, each rank its share."""
+        paths = self.ranks.on_first(doing, lambda: sorted(draft.rglob("*")))
+        mine: dict[str, dict[str, int | str]] = {}
+        with self.ranks.together(doing):
+            for path in paths[self.ranks.rank :: self.ranks.size]:
+                sync(path)
+                if path.is_file():
+                    facts: dict[str, int | str] = {
+                        "bytes": path.stat().st_size,
+                        "checksum": checksum(path),
+                    }
+                    mine[str(path.relative_to(draft))] = facts
+        return {name: facts for share in self.ranks.gather(mine) for name, facts in share.items()}
+
+    def _tidy(self, stale: list[Checkpoint]) -> None:
+        for name, target in zip(LINKS, (self.best, self.latest), strict=True):
+            if (link := self.folder / name).exists() and not link.is_symlink():  # The user's own.
+                continue
+            with suppress(OSError):  # The links are for people. Some file systems have none.
+                if target:
+                    with drafted(link) as draft:
+                        draft.symlink_to(target.path.name)
+                else:
+                    link.unlink(missing_ok=True)
+        for checkpoint in filter(Checkpoint.holds_only_its_own, stale):
+            # Renamed first, so that a kill leaves no half-deleted checkpoint in view.
+            remove(checkpoint.path.rename(self.folder / f"{DRAFT}{checkpoint.path.name}"))
+
+
+def _rename_uniquely(path: Path, name: str) -> Path:
+    names = (f"{name}.{number}" if number else name for number in count())
+    return path.rename(next(p for p in map(path.with_name, names) if not p.exists()))

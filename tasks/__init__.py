@@ -1,0 +1,22 @@
+"""What is trained on which records, with which loss: one file for each --task."""
+
+from config.arguments import RunArguments
+from config.errors import UserError
+from model.formats.source import ModelSource
+from tasks.base import Task
+from tasks.dpo import Dpo
+from tasks.lm import LanguageModelling
+from tasks.reward import Reward
+
+TASKS: dict[str, type[Task]] = {"lm": LanguageModelling, "reward": Reward, "dpo": Dpo}
+
+
+def task_to_measure(args: RunArguments, source: ModelSource) -> Task:
+    """For a model outside its run: the task of its head."""
+    if TASKS[args.task].has_reference:
+        raise UserError(
+            f"--task {args.task} is evaluated in its run only, where the reference is known"
+        )
+    if TASKS[args.task].head == "reward":
+        source.require_head(reward=True)
+    return (Reward if source.config.reward else LanguageModelling)(args)

@@ -1,0 +1,92 @@
+"""A task: which records it reads, how they become steps, and the loss on a micro-batch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerFast
+
+from config.arguments import RunArguments
+from data.batch import Batch
+from data.examples import Examples, Indices
+from data.loader import Loader, Step, TableLoader, shuffled
+from data.records.schemas import RecordKind
+from data.splits import Splits
+from data.tokens.lengths import Example
+from model.llama import Output
+from parallel.runner import ModelRunner
+
+
+class Task:
+    about: str  # For a model card.
+    records: RecordKind
+    head: Literal["lm", "reward"] = "lm"
+    output: Output  # What it asks the model for.
+    unit = "examples"  # What `count` counts.
+    has_reference = False
+
+    def __init__(self, args: RunArguments) -> None:
+        self.batch_size, self.seed = args.train.batch_size, args.seed
+
+    def sums(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        """The `loss`, and any other metrics, summed over a micro-batch.
+
+        The trainer divides once, by the step's count, so that no layout changes the mean.
+        """
+        raise NotImplementedError
+
+    def count(self, examples: list[Example]) -> int:
+        return len(examples)
+
+    def extras(self, examples: list[Example], runner: ModelRunner) -> dict[str, np.ndarray]:
+        """Values for each example of a step, which `sums` finds in `batch.extras`."""
+        return {}
+
+    def loader(self, examples: Examples, runner: ModelRunner) -> Loader:
+        order = partial(self.order, len(examples))
+        make_step = partial(self.step, runner, room_for=self.batch_size)
+        return TableLoader(examples, self.batch_size, order, make_step)
+
+    def order(self, examples: int, epoch: int) -> Indices:
+        return shuffled(examples, self.seed, epoch)
+
+    def step(self, runner: ModelRunner, examples: list[Example], room_for: int = 0) -> Step:
+        extras, shards = self.extras(examples, runner), runner.shards(examples, room_for)
+        batches = (runner.batch(examples, shard, extras) for shard in shards)
+        return Step(batches, examples, self.count(examples))
+
+    def eval_steps(self, examples: Examples) -> list[Indices]:
+        """Evaluation is one step, unless the loss depends on which examples share one."""
+        return [np.arange(len(examples))]
+
+    def measure(self, examples: Examples, runner: ModelRunner) -> dict[str, float]:
+        """The means of `sums`, the same on any number of ranks."""
+        totals: dict[str, Tensor] = {}
+        count = 0
+        for indices in self.eval_steps(examples):
+            step = self.step(runner, examples.take(indices))
+            count += step.divisor
+            with runner.evaluating():
+                for batch in runner.with_bar(step.batches):
+                    for name, value in self.sums(runner.module, batch).items():
+                        totals[name] = totals.get(name, 0) + value.double()
+        means = runner.ranks.sum(runner.ranks.once(torch.stack([*totals.values()]))) / count
+        return dict(zip(totals, means.tolist(), strict=True))
+
+    def in_other_units(
+        self, loss: float, examples: Examples, tokenizer: PreTrainedTokenizerFast
+    ) -> dict[str, float]:
+        return {}
+
+    def prepare(self, data: Splits, source_model: Callable[[], ModelRunner]) -> None:
+        """Called before the first step, and after `load_state_dict`."""
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """What a checkpoint must hold of the task."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        pass

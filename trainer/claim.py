@@ -1,0 +1,143 @@
+"""The last checks before a run is under way, and its claim on the run folder."""
+
+from importlib import import_module
+
+import torch
+
+from config.arguments import RunArguments, TrainArguments
+from config.defaults import ranks_on_this_node
+from config.errors import UserError
+from config.logs import log
+from data.splits import Splits
+from data.statistics import cautions
+from model.build import ModelSpec
+from model.writers import AdapterWriter, ModelWriter
+from runs.checkpoint import Checkpoint
+from runs.folder import RunFolder
+from runs.resume import (
+    identify,
+    refuse_other_run,
+    refuse_unlike_ranks,
+    say_changes,
+    source_fingerprint,
+)
+from runs.state import RunRecord, pack_rows
+from trainer.planning.disk import check_disk
+from trainer.planning.hardware import device_memory
+from trainer.planning.plan import Plan
+from trainer.summary import open_run, overview
+
+ARCHITECTURE = ("n_heads", "n_kv_heads", "norm_eps", "rope_theta", "rope_scaling")
+
+
+def claim_run(
+    run: RunFolder, args: RunArguments, model: ModelSpec, data: Splits, plan: Plan
+) -> bool:
+    """False if the folder's run has no step left for this command."""
+    start, steps = run.checkpoints.start, plan.rates.steps
+    with run.ranks.together("reading the model"):
+        record = _record(run, args, model, data, plan)
+    refuse_unlike_ranks(run.ranks.gather(record))
+    refuse_other_run(record, run, data, bool(model.vocabulary.added))
+    if _is_done(run, args.train, steps):
+        return False
+    _check_start(args, model, data, plan, start)
+    check_disk(args.train, model, plan, run.checkpoints)
+    if args.lora.rank:
+        writer: ModelWriter = AdapterWriter(model, run.path)
+    else:
+        writer = ModelWriter(model.config, model.vocabulary, model.source)
+
+    summary = overview(args, model, data, plan, run)
+    run.claim(record, writer, {"summary": summary, "cautions": cautions(data)})
+    if start:
+        say_changes(record, start.run, start.state.step)
+    open_run(run, summary, data)
+    return True
+
+
+def _record(
+    run: RunFolder, args: RunArguments, model: ModelSpec, data: Splits, plan: Plan
+) -> RunRecord:
+    settings, old = args.settings() | plan.settings() | {"data.seq_len": data.seq_len}, run.earlier
+    examples = {"train": data.train.fingerprint(), "eval": data.evaluated.fingerprint()}
+    source = source_fingerprint(args.model, model.source, run.checkpoints.start)
+    return RunRecord(
+        settings=settings,
+        steps=plan.rates.steps,
+        layout=plan.setup.layout,
+        data_fingerprint=examples,
+        source_fingerprint=source,
+        id=old.id
+        if old and old.data_fingerprint == examples
+        else identify(settings, examples, source),
+        given=old.given if old else sorted(args.given),
+        held_out=pack_rows(data.eval.rows[: None if data.is_held_out else 0]),
+        architecture={key: getattr(model.config, key) for key in ARCHITECTURE},
+    )
+
+
+def _check_start(
+    args: RunArguments, model: ModelSpec, data: Splits, plan: Plan, start: Checkpoint | None
+) -> None:
+    if args.data.eval_fraction != 0 and not len(data.eval):
+        raise UserError(
+            f"{data.train.corpus.files[0]} is too small to hold a part out; give --data.eval, "
+            "--data.eval_fraction 0, or for text a shorter --data.seq_len"
+        )
+    if (until := args.freeze.until_step) and until >= plan.rates.steps:
+        raise UserError(
+            f"--freeze.until_step is {until}, but the run ends at step {plan.rates.steps}"
+        )
+    if start and not start.resumable:
+        raise UserError(
+            f"{start.path} holds the model only (--train.save model), so it cannot be resumed. "
+            f"Start a new run from it with --model.source {start.path} and another --output_dir"
+        )
+    model.weights()  # An adapter may have other --lora options.
+    if plan.setup.stage and plan.setup.precision == "fp16":
+        import_module("parallel.zero").refuse_slow_fp16(plan.setup.stage)
+    host = device_memory(torch.device("cpu"), ranks_on_this_node())
+    if (offloaded := plan.estimate.host_memory(plan.setup)) > host:
+        share = offloaded / 1e9, host / 1e9
+        log.warning(
+            "each rank offloads %.0f GB, but its share of the host's memory is %.0f", *share
+        )
+
+
+def _is_done(run: RunFolder, train: TrainArguments, steps: int) -> bool:
+    store, start = run.checkpoints, run.checkpoints.start
+    step, stale = (start.state.step, start.state.stale_evals) if start else (0, 0)
+    finished = step >= steps or 0 < train.early_stopping <= stale
+    if run.earlier and run.finished and step < run.logged_step:  # Its last checkpoint is not whole.
+        faults = "".join(f"\n  {fault}" for fault in store.damaged.values())
+        unsaved = run.earlier.settings["train.save"] == "none"
+        if steps == run.earlier.steps and (unsaved or store.has_only_weights_of(run.logged_step)):
+            log.info(
+                "The run in %s has already finished, at step %d.%s",
+                run.path,
+                run.logged_step,
+                faults,
+            )
+            return True
+        if not (start or unsaved):
+            raise UserError(
+                f"the run in {run.path} has finished, but no sound checkpoint of it is left{faults}"
+                "\nPut one back or, to train it again, name another --output_dir"
+            )
+    if not finished and step < (train.stop_at_step or steps):
+        return False
+    if run.is_new_branch:
+        raise UserError(
+            f"--resume_from is at step {step}, which leaves no step to train; "
+            "make the run longer with --train.max_steps or --train.epochs"
+        )
+    if finished:
+        best = f" Its best checkpoint is {store.best.path}" if store.best else ""
+        log.info("The run in %s has already finished, at step %d.%s", run.path, step, best)
+    else:
+        log.info("The run is at step %d already; leave out --train.stop_at_step to go on.", step)
+    if start:  # A kill may have come between the last save and its pruning.
+        store.clear_up()
+        store.prune(start.run.settings["train.keep_last"])
+    return True

@@ -1,0 +1,99 @@
+"""A model outside its run, as the verbs need it: to generate with, or to measure on some data."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from transformers import PreTrainedTokenizerFast
+
+from config.arguments import RunArguments, TrainArguments
+from config.defaults import default_seq_len
+from config.errors import UserError
+from config.logs import log
+from config.verbs import SamplingArguments
+from data.examples import Examples
+from data.records.schemas import RecordKind
+from data.splits import choose_held_out, find_corpora, load_examples
+from data.statistics import losses_to_length
+from model.formats.source import ModelSource
+from model.generation.generator import Generator
+from model.generation.sampling import TokenSource
+from model.vocabulary import open_vocabulary, refuse_added, trained_vocabulary
+from model.weights import DTYPES
+from parallel.ranks import alone
+from parallel.runner import ModelRunner
+from runs.checkpoint import Checkpoint
+from runs.migrations import held_out_rows
+from runs.sources import find_checkpoint, open_source
+from trainer.planning.hardware import Machine
+from trainer.planning.layouts import measuring_batch_size
+
+
+def open_generator(
+    args: RunArguments, own: SamplingArguments, raw: bool = False
+) -> tuple[Generator, Callable[[], TokenSource]]:
+    """And a way to load its weights, so that a faulty prompt can be refused before that."""
+    source = open_source(args.model)
+    source.require_head(reward=False)
+    vocabulary = trained_vocabulary(args.data, source, raw)
+    generator = Generator(source.config, vocabulary, own, args.data.special_tokens_in_text)
+
+    def load() -> TokenSource:
+        device = alone().device
+        return generator.tokens_from(source.load(device, _dtype(args.train)), device)
+
+    return generator, load
+
+
+def open_examples(
+    args: RunArguments, source: ModelSource, kind: RecordKind | None, seq_len: int | None
+) -> tuple[Examples, PreTrainedTokenizerFast]:
+    """The --data.eval, or else what is held out of the --data.train."""
+    data, config = args.data, source.config
+    train, named = find_corpora(data, kind)
+    if named and not train:  # With no training data, the limit can only mean the eval data.
+        named = replace(named, max_records=data.max_examples)
+    if not (corpus := named or train):
+        raise UserError("--data.eval is missing: name the data to measure")
+    vocabulary = open_vocabulary(data, source, train, corpus.has_chats())
+    refuse_added(vocabulary, source)
+    checkpoint = find_checkpoint(source.name)
+    seq_len = seq_len or (checkpoint.run.settings["data.seq_len"] if checkpoint else None)
+    seq_len = seq_len or default_seq_len(vocabulary.chats or config.reward, config.usable_context)
+    config.check_length(seq_len, "--data.seq_len")
+
+    examples = load_examples(corpus, vocabulary.tokenizer, seq_len, data.special_tokens_in_text)
+    if not named:
+        examples = _held_out(examples, args, checkpoint)
+    if "train.eval_examples" in args.given:
+        examples = examples.spread(args.train.eval_examples)
+    if not len(examples):
+        raise UserError("--data.eval is missing, and nothing of --data.train is held out")
+    for note in losses_to_length(examples, "eval data"):
+        log.warning("%s", note)
+    return examples, vocabulary.tokenizer
+
+
+def load_runner(args: TrainArguments, source: ModelSource, examples: Examples) -> ModelRunner:
+    ranks, dtype = alone(), _dtype(args)
+    model = source.load(ranks.device, torch.float32)
+    model.autocast_dtype = None if dtype == torch.float32 else dtype
+    size = args.micro_batch_size or measuring_batch_size(examples.lengths, ranks.device.type)
+    return ModelRunner(model, ranks, size)
+
+
+def _dtype(args: TrainArguments) -> torch.dtype:
+    return DTYPES[Machine.of(alone()).precision(args.precision)]
+
+
+def _held_out(examples: Examples, args: RunArguments, checkpoint: Checkpoint | None) -> Examples:
+    """If these are the model's own training examples, the ones that it has never seen."""
+    if checkpoint:
+        trained, held = examples.split_off(held_out_rows(checkpoint.run, examples))
+        if len(held) and trained.fingerprint() == checkpoint.run.data_fingerprint["train"]:
+            return held
+        log.warning(
+            "the model's run held out no part of this data, so may have trained on all of it"
+        )
+    rows = choose_held_out(examples, args.data.eval_fraction, args.train.eval_examples)
+    return examples.split_off(rows)[1]

@@ -1,0 +1,218 @@
+"""One rank's peak memory, computed from shapes."""
+
+import math
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import NamedTuple
+
+from data.splits import Sizes
+from model.build import ModelSpec
+from model.freezing import lowest_trained_layer
+from model.head import chunk_rows
+from optim.muon import BATCH_VALUES
+from optim.offload import STEP_VALUES
+from runs.state import Layout
+from trainer.planning.speed import Arithmetic
+
+# Measured: the libraries on a CPU; the context and the workspaces on a GPU. Then DeepSpeed's.
+RUNTIME = {"cpu": (0.50e9, 0.15e9), "cuda": (1.0e9, 1.0e9)}
+FRAGMENTS = 0.05  # What an allocator holds beyond the tensors.
+RECOMPUTE_HOLES = 2.5  # Measured: in glibc's heap, a recomputed block leaves holes.
+SHARED_SAVING = 0.8  # Of a shared token's activations. The rest are attention's copies.
+State = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class Setup(Layout):
+    """A layout, with the other settings that decide memory and speed but not the result."""
+
+    micro_batch_size: int = 1
+    recompute: bool = False
+    compiled: bool = False
+    on_disk: bool = False  # The optimizer's moments.
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**{spec.name: getattr(self, spec.name) for spec in fields(Layout)})
+
+    @property
+    def compiled_blocks(self) -> bool:
+        """The hooks of ZeRO-3 and of tensor parallelism would cut a block's graph into pieces."""
+        return self.compiled and self.stage != 3 and self.tensor == 1
+
+    @property
+    def width(self) -> int:
+        """The bytes in a value that is computed with."""
+        return 4 if self.precision == "fp32" else 2
+
+    def offloads(self, part: str) -> bool:
+        """On a CPU, an offloaded part stays in the same memory."""
+        place = (self.zero or {}).get(f"offload_{part}", {}).get("device")
+        return place == "cpu" and self.device == "cuda"
+
+    def size(self, key: str, default: float) -> float:
+        value = (self.zero or {}).get(key, default)
+        return 0 if value == "auto" else value  # "auto" is one matrix, which hardly counts.
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    head: int
+    runtime: int
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """For a model and its training examples, whatever the hardware."""
+
+    model: ModelSpec
+    sizes: Sizes
+    steps: int
+    batch_size: int
+    muon: bool
+
+    def flops(self) -> float:
+        lengths, scored, _ = self.sizes
+        each = Arithmetic(self.model.skeleton, self.model.trained).flops(lengths, scored)
+        return each / len(lengths) * self.steps * self.batch_size
+
+    def share(self, setup: Setup) -> int:
+        """One rank's examples in a step."""
+        examples = min(self.batch_size, len(self.sizes.lengths))
+        return math.ceil(examples * setup.tensor * setup.sequence / setup.ranks)
+
+    def peak_tokens(self, setup: Setup) -> int:
+        """The tokens in the largest micro-batch that the run is likely to make."""
+        mean, deviation, longest = self._spreads[setup.sequence == 1]
+        size = min(setup.micro_batch_size, self.share(setup))
+        draws = self.steps * self.batch_size / size
+        unlucky = size * mean + deviation * math.sqrt(2 * size * math.log(max(draws, 2)))
+        return round(min(size * longest, max(unlucky, longest + (size - 1) * mean)))
+
+    def memory(self, setup: Setup) -> Memory:
+        tokens = self.peak_tokens(setup) // setup.sequence
+        by_stage = self._unpartitioned, self._stage_1_or_2, self._stage_1_or_2, self._stage_3
+        state = [size / setup.tensor for size in by_stage[setup.stage or 0](setup)]
+        activations = self._activations(setup, tokens)
+        no_accumulation = setup.micro_batch_size >= self.share(setup)
+        if no_accumulation and setup.device == "cpu" and setup.zero is None and not setup.recompute:
+            # Gradients come as activations go, and take about half of their places.
+            activations -= min(activations, state[1]) / 2
+        state[2] += self._muon_scratch(setup)
+        parts = (*state, activations, self._head(setup, tokens))
+        base, deepspeed = RUNTIME[setup.device]
+        runtime = base + deepspeed * (setup.zero is not None) + FRAGMENTS * sum(parts)
+        return Memory(*map(round, (*parts, runtime)))
+
+    def host_memory(self, setup: Setup) -> int:
+        """What a GPU's rank has offloaded."""
+        weights = setup.width * self.parameters * setup.offloads("param")
+        state = self.moments + (4 + 4 + setup.width) * self.trained  # Masters, and gradients twice.
+        return (weights + state * setup.offloads("optimizer")) // setup.ranks
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(self._numels.values())
+
+    @cached_property
+    def trained(self) -> int:
+        return sum(self._numels[name] for name in self.model.trained)
+
+    @cached_property
+    def _numels(self) -> dict[str, int]:
+        return {name: shape.numel() for name, shape in self.model.shapes.items()}
+
+    @cached_property
+    def _spreads(self) -> list[tuple[float, float, int]]:
+        """Of whole examples, and of them less a pair's second prompt. Nothing else is sure to be
+        shared in every micro-batch."""
+        prompts = (self.sizes.lengths - self.sizes.scored) / 2 * (self.sizes.documents > 1)
+        both = self.sizes.lengths, self.sizes.lengths - SHARED_SAVING * prompts
+        return [(float(each.mean()), float(each.std()), int(each.max())) for each in both]
+
+    @cached_property
+    def moments(self) -> int:
+        """AdamW keeps two fp32 values for a weight, and Muon one."""
+        matrices = sum(self._numels[name] for name in self.model.trained if ".layers." in name)
+        return 8 * self.trained - (4 * matrices if self.muon else 0)
+
+    def _muon_scratch(self, setup: Setup) -> int:
+        """Four fp32 copies of the largest batch of like matrices, the gate's and the up's."""
+        trained = self.model.trained if self.muon else ()
+        sizes = [self._numels[name] for name in trained if name.endswith(".up_proj.weight")]
+        batch = min(2 * sum(sizes), STEP_VALUES if setup.on_disk else BATCH_VALUES)
+        return 16 * max([batch, *sizes])
+
+    def _count(self, part_of_name: str) -> int:
+        return sum(size for name, size in self._numels.items() if part_of_name in name)
+
+    # Each gives the bytes of the weights, the gradients and the optimizer, over all tensor peers.
+
+    def _unpartitioned(self, setup: Setup) -> State:
+        weights = 4 * self.parameters
+        if setup.width == 2:  # Autocast adds a rounded copy, and LoRA's base is kept only so.
+            weights += 2 * self.parameters - 4 * self._count(".base_layer.")
+        at_once = 8 * max(STEP_VALUES, *(self._numels[name] for name in self.model.trained))
+        return weights, 4 * self.trained, min(at_once if setup.on_disk else math.inf, self.moments)
+
+    def _stage_1_or_2(self, setup: Setup) -> State:
+        own, bucket, optimizer = self._zero_shares(setup)
+        whole = setup.width * self.trained if setup.stage == 1 else 0
+        # The update makes an fp32 copy of the rank's own gradients.
+        return setup.width * self.parameters, whole + bucket + (setup.width + 4) * own, optimizer
+
+    def _stage_3(self, setup: Setup) -> State:
+        own, bucket, optimizer = self._zero_shares(setup)
+        ranks, largest = setup.ranks // setup.tensor, max(self._numels.values())
+        reused = min(setup.size("stage3_max_reuse_distance", 0) / 2, self.parameters)
+        weights = max(reused, 2 * self._count(".layers.0."), largest)  # Those that are gathered.
+        if not setup.offloads("param"):
+            weights = self.parameters / ranks + (weights if ranks > 1 else 0)
+        update = 4 * min(own, setup.tensor * setup.size("sub_group_size", 1e9))
+        return setup.width * weights, setup.width * (own + largest) + bucket + update, optimizer
+
+    def _zero_shares(self, setup: Setup) -> State:
+        """The weights that a rank updates on its device; the bytes of its bucket and optimizer."""
+        share = 0 if setup.offloads("optimizer") else setup.tensor / setup.ranks
+        bucket = min(setup.tensor * setup.size("reduce_bucket_size", 5e8), self.trained)
+        return (
+            share * self.trained,
+            setup.width * bucket,
+            share * (4 * self.trained + self.moments),
+        )
+
+    def _activations(self, setup: Setup, tokens: int) -> float:
+        config, cpu = self.model.config, setup.device == "cpu"
+        width = setup.width
+        residual = config.dim * (width if setup.stage else 4)
+        queries, keys = (heads * config.head_dim for heads in (config.n_heads, config.n_kv_heads))
+        # The values that a block's backward pass needs, for each token.
+        attention = 3 * queries + 2 * keys if cpu else 4 * queries
+        outer, inner = 2 * config.dim, 3 * config.ffn_dim + attention
+        if not (setup.compiled_blocks or (cpu and width == 4)):  # Norms and gates keep each step.
+            outer, inner = outer + 3 * config.dim, inner + config.ffn_dim
+        block = 2 * residual + width * (outer + inner / setup.tensor)
+        layers = config.n_layers - lowest_trained_layer(self.model.trained, config.n_layers)
+        recomputed = block * (RECOMPUTE_HOLES if cpu else 1)
+        kept = layers * residual + recomputed if setup.recompute else layers * block
+        return tokens * (kept + block / 2)
+
+    def _head(self, setup: Setup, tokens: int) -> float:
+        config = self.model.config
+        if config.reward:
+            return 0
+        scored = min(tokens, self._most_scored * setup.micro_batch_size)
+        vocabulary = config.vocab_size // setup.tensor
+        logits = vocabulary * min(scored, chunk_rows(vocabulary, setup.device))
+        width = 4 if setup.precision == "fp32" else 2 if setup.compiled and setup.tensor == 1 else 6
+        trained = any("embed_tokens" in n or "lm_head" in n for n in self.model.trained)
+        return width * logits + 4 * config.dim * (vocabulary * trained + 2 * scored)
+
+    @cached_property
+    def _most_scored(self) -> int:
+        return int(self.sizes.scored.max())

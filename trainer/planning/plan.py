@@ -1,0 +1,77 @@
+"""The values that a run computes for itself. Each is computed here, once."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from config.arguments import RunArguments
+from config.deepspeed_file import DeepSpeedFile
+from config.defaults import Rates, default_rates
+from config.logs import log
+from data.splits import Sizes
+from model.build import ModelSpec
+from parallel.splitting import check_degrees
+from runs.state import RunRecord
+from trainer.planning.hardware import Machine
+from trainer.planning.layouts import fit, shortfalls
+from trainer.planning.memory import MemoryEstimate, Setup
+
+
+@dataclass(frozen=True)
+class Plan:
+    rates: Rates
+    steps_per_epoch: int
+    log_every: int
+    eval_every: int
+    setup: Setup  # The layout, the micro-batch size, recomputing and compiling.
+    deepspeed: DeepSpeedFile | None
+    machine: Machine
+    estimate: MemoryEstimate
+
+    def settings(self) -> dict[str, Any]:
+        """As options, so that a run's config.yaml repeats it."""
+        return {
+            "optim.lr": self.rates.peak,
+            "optim.warmup_steps": self.rates.warmup_steps,
+            "optim.decay_steps": self.rates.decay_steps,
+            "train.log_every": self.log_every,
+            "train.eval_every": self.eval_every,
+            "train.precision": self.setup.precision,
+            "train.micro_batch_size": self.setup.micro_batch_size,
+            "model.activation_checkpointing": self.setup.recompute,
+        }
+
+
+def make_plan(
+    args: RunArguments,
+    model: ModelSpec,
+    sizes: Sizes,
+    machine: Machine,
+    earlier: RunRecord | None = None,
+) -> Plan:
+    train, parallel = args.train, args.parallel
+    check_degrees(parallel, model.config, machine.ranks)
+    per_epoch = math.ceil(len(sizes.lengths) / train.batch_size)
+    rates = default_rates(args, per_epoch, model.config.dim)
+    log_every = train.log_every or min(max(rates.steps // 100, 1), 10)
+    usual = min(max(rates.steps // 10, 50), 1000)
+    eval_every = usual if train.eval_every is None else train.eval_every
+
+    deepspeed = DeepSpeedFile(args.deepspeed_config) if args.deepspeed_config else None
+    zero = deepspeed.tree.get("zero_optimization", {}) if deepspeed else None
+    precision = machine.precision(train.precision)
+    setup = Setup(
+        machine.ranks, machine.device, precision, zero, parallel.tensor, parallel.sequence
+    )
+    if earlier and earlier.layout == setup.layout:  # Then a resume is bit-identical.
+        keys = ("train.micro_batch_size", "model.activation_checkpointing")
+        args = args.with_settings(
+            {key: earlier.settings[key] for key in keys if args.settings()[key] is None}
+        )
+    estimate = MemoryEstimate(
+        model, sizes, rates.steps, train.batch_size, args.optim.name == "muon"
+    )
+    setup = fit(args, estimate, setup, machine.memory)
+    for note in shortfalls(estimate, setup, machine.memory):
+        log.warning("%s", note)
+    return Plan(rates, per_epoch, log_every, eval_every, setup, deepspeed, machine, estimate)

@@ -1,0 +1,92 @@
+"""Reasons to save and leave before the end: a signal, a launcher that died, the time limit."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import NamedTuple
+
+import psutil
+
+from config.defaults import under_launcher
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+
+class Stop(NamedTuple):
+    reason: str
+    exit_code: int
+
+
+STOPS = (
+    *(Stop(number.name, 128 + number) for number in SIGNALS),
+    Stop("the launcher has gone", 128 + signal.SIGTERM),
+    Stop("--train.time_limit_minutes has passed", 124),
+)
+
+
+class SignalHandler:
+    """One rank's view. The trainer sums the votes over all ranks, so that they stop as one."""
+
+    def __init__(self, time_limit_minutes: float | None) -> None:
+        self._deadline = time.monotonic() + 60 * (time_limit_minutes or float("inf"))
+        self._received: set[int] = set()
+        self._launchers = _launchers()
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        heard = [number for number in SIGNALS if not (nohup and number == signal.SIGHUP)]
+        if threading.current_thread() is not threading.main_thread():  # Only that gets signals.
+            heard = []
+        before = {number: signal.signal(number, self._receive) for number in heard}
+        try:
+            yield
+        finally:
+            # After a stop, the launcher's own SIGTERM must not cut the closing lines short.
+            if not (self._received and under_launcher()):
+                for number, handler in before.items():
+                    signal.signal(number, handler)
+
+    def votes(self) -> list[bool]:
+        """For each of STOPS."""
+        orphaned = any(_parent(child) != parent for child, parent in self._launchers)
+        return [
+            *(n in self._received for n in SIGNALS),
+            orphaned,
+            time.monotonic() > self._deadline,
+        ]
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        # Only Ctrl-C counts twice: a launcher follows the first with a SIGTERM of its own.
+        if number == signal.SIGINT and number in self._received:
+            os._exit(128 + number)
+        if not self._received:
+            with suppress(OSError):
+                os.write(2, b"\nStopping after this step. A second Ctrl-C quits at once.\n")
+        self._received.add(number)
+
+
+def _launchers() -> list[tuple[int, int | None]]:
+    """Each process above this one that belongs to the job, with its parent.
+
+    A signal ends the `deepspeed` command alone, and it tells nobody. The only trace is that its
+    child, the launcher of this node, has another parent.
+    """
+    if not under_launcher():
+        return []
+    chain: list[tuple[int, int | None]] = [(os.getpid(), os.getppid())]
+    with suppress(psutil.Error):
+        node = psutil.Process(os.getppid())
+        if "deepspeed.launcher.launch" in node.cmdline():
+            chain.append((node.pid, node.ppid()))
+    return chain
+
+
+def _parent(pid: int) -> int | None:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).ppid()
+    return None
