@@ -108,7 +108,7 @@ def choose_held_out(examples: Examples, fraction: float | None, scored: int) -> 
     With no `fraction`, no more are held out than will be `scored`.
     """
     share = USUAL_FRACTION if fraction is None else fraction
-    unit_of, group, key = _units(examples)
+    unit_of, group, key = _units(examples, share)
     rank, size = _ranks(group, key)
     # The small groups give one share together, from their tails, and so rarely a whole one.
     small = size < OWN_SHARE
@@ -125,9 +125,16 @@ def choose_held_out(examples: Examples, fraction: float | None, scored: int) -> 
     return examples.rows[np.isin(unit_of, chosen)]
 
 
-def _units(examples: Examples) -> tuple[Indices, Indices, NDArray[np.uint64]]:
+def _units(examples: Examples, share: float) -> tuple[Indices, Indices, NDArray[np.uint64]]:
     """Each example's unit: a window, or a record and its copies. Each unit's group and key."""
-    running, files = examples.column("running_text"), examples.column("file")
+    running, sources = examples.column("running_text"), examples.source_numbers
+    record = np.cumsum(examples.column("opens_record"))
+    # A record that is more than its source's share gives its tail, as a text file does.
+    long = np.bincount(record)[record] >= np.maximum(
+        share * np.bincount(sources)[sources], OWN_SHARE
+    )
+    texts = np.where(long, len(examples.corpus.files) + record, examples.column("file"))
+    running = running | long
     windows, records = np.flatnonzero(running)[::-1], np.flatnonzero(~running)
     # Digests are hashes: a choice that is random, but the same for any seed or file order.
     digests, firsts, copies = np.unique(
@@ -135,7 +142,7 @@ def _units(examples: Examples) -> tuple[Indices, Indices, NDArray[np.uint64]]:
     )
     unit_of = np.empty(len(examples), np.int64)
     unit_of[records], unit_of[windows] = copies, len(digests) + np.arange(len(windows))
-    groups = -1 - examples.source_numbers[records[firsts]], files[windows]
+    groups = -1 - sources[records[firsts]], texts[windows]
     keys = digests, np.arange(len(windows), dtype=np.uint64)
     return unit_of, np.concatenate(groups), np.concatenate(keys)
 

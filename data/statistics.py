@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from data.examples import Examples
 from data.records.fields import IGNORED, NOTED, USED, Note
-from data.records.sources import EVAL_SPLITS, SPLITS, Source, split_of
+from data.records.sources import EVAL_SPLITS, Source, split_of
 from data.splits import Splits
 from data.tokens.tokenizer import is_byte_level
 
@@ -68,7 +68,7 @@ def cautions(splits: Splits) -> list[str]:
             "in the training data too, so the eval loss will look better than it is"
         )
     files = train.corpus.files
-    tests = [file for file in files if SPLITS.get(split_of(Path(file.name))) in EVAL_SPLITS]
+    tests = [file for file in files if split_of(Path(file.name)) in EVAL_SPLITS]
     if 0 < len(tests) < len(files):
         notes.append(f"{tests[0]} is named as eval data, but --data.train names it, so is trained")
     if divided := train.counts["divided"]:

@@ -59,14 +59,15 @@ def test_replies_that_are_switched_off_are_read_and_not_scored(file):
     "record, name",
     [
         ({"messages": [Q, A | {"verified": False}]}, "verified"),
-        ({"messages": [Q, A | {"keep": 0}]}, "keep"),
+        ({"messages": [Q, A | {"keep": "0"}]}, "keep"),
+        ({"messages": [Q, A], "label": -1}, "label"),
         ({"messages": [Q, A | {"loss_weight": 0.5}]}, "loss_weight"),
         ({"messages": [Q, A | {"train_detail": [{"begin_offset": 1}]}]}, "train_detail"),
         ({"messages": [Q | {"train": True}, A]}, "train"),
         ({"messages": [Q, turn("assistant", [{"text": "A.", "weight": 0}])]}, "weight"),
         ({"messages": [Q, A], "kto_tag": False}, "kto_tag"),
         ({"prompt": "Q?", "response": "A.", "weight": 0}, "weight"),
-        ({"prompt": "Q?", "response": "A.", "split": "test"}, "split"),
+        ({"prompt": "Q?", "response": "A.", "split": "Test"}, "split"),
         ({"prompt": "Q?", "response": "A.", "completion_mask": [0, 1]}, "completion_mask"),
     ],
 )
@@ -201,8 +202,11 @@ def test_the_usual_spellings_of_parts_and_lists_are_read(file, tmp_path):
     assert inspect(tmp_path / "a.csv") == expected
 
 
-def test_a_reply_that_is_other_json_stays_text(file):
-    reply = '[{"role": "admin", "name": "Ann"}]'
+@pytest.mark.parametrize(
+    "reply",
+    ['[{"role": "admin", "name": "Ann"}]', '{"role": "developer"}', '{"role": "user"} is wrong.'],
+)
+def test_a_reply_that_is_other_json_stays_text(file, reply):
     assert targets(file({"prompt": "Q?", "response": reply})) == [[reply + "</s>"]]
 
 
@@ -214,3 +218,34 @@ def test_a_key_that_a_record_repeats_is_refused(tmp_path):
 def test_a_huge_chat_is_refused_at_once(file):
     data = file({"prompt": "word " * 2_000_000, "response": "A."})
     assert "line 1: the record has 10,000," in refused("inspect --data.train", data)
+
+
+@pytest.mark.parametrize("value", [False, "off", "high", 4])
+def test_a_switch_for_reasoning_is_no_reasoning(file, value):
+    records = {"messages": [Q, A], "reasoning": value}, {"messages": [Q, A | {"thinking": value}]}
+    assert targets(file(*records)) == [["A.</s>"]] * 2
+
+
+def test_reasoning_goes_to_its_own_reply(file):
+    parts = [{"text": "Hm.", "thought": True}, {"text": "A."}]
+    twice = turn("assistant", "<think>Hm.</think>A.", reasoning_content="Hm.")
+    records = [{"messages": [Q, reply]} for reply in (turn("assistant", parts), twice)]
+    assert targets(file(*records)) == [["<think>Hm.</think>A.</s>"]] * 2
+    unscored = {"messages": [Q, A, Q, B | {"weight": 0}], "reasoning": "Hm."}
+    assert targets(file(unscored)) == [["A.</s>"]]
+    mention = {"prompt": "Q?", "response": "End it with </think> like so."}
+    assert targets(file(mention), template("qwen3")) == [[f"{mention['response']}<|im_end|>"]]
+
+
+def test_a_calls_keys_are_read_or_listed(file):
+    call = {"name": "tide", "args": {"port": "Cork"}, "cost": 3}
+    thinking = turn("assistant", None, reasoning_content="Hm.", name="bot")
+    data = file({"messages": [Q, thinking, turn("assistant", "", name="bot", tool_calls=[call])]})
+    written = '<tool_call>{"name": "tide", "arguments": {"port": "Cork"}}</tool_call>'
+    assert targets(data) == [[f"<think>Hm.</think>{written}</s>"]]
+    assert "tool_calls[].cost (1)" in row_of("ignored", data)
+
+
+def test_a_record_with_every_reply_switched_off_is_skipped_and_counted(file):
+    data = file({"messages": [Q, B | {"train": False}]}, {"messages": [Q, A]})
+    assert targets(data) == [["A.</s>"]] and row_of("noted", data).startswith("1 with replies")

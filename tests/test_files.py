@@ -183,6 +183,11 @@ GOOD = b'{"prompt": "a", "response": "b"}\n'
         ("a.txt", "Plain words.".encode("utf-16-le"), "line 1 is not UTF-8 text: it has NULs"),
         ("a.csv", "text\na\n".encode("utf-16-be"), "line 1 is not UTF-8 text: it has NULs"),
         ("a.tsv", b'prompt\tresponse\na\tb\nc\t"d\ne\tf\ng\t5"\n', "line 3 has a cell that starts"),
+        (
+            "a.tsv",
+            b'prompt\tresponse\tid\na\t"b\t1\nc\td\n\te"\t3\n',
+            "line 2 has a cell that starts",
+        ),
         ("a.csv", b"prompt,response\na,b\n\xe9,b\n", "line 3 is not UTF-8"),
         ("a.csv", b'prompt,response\n"a\nb",c\nd,\n', "line 4: response is empty"),
         ("a.csv", b"My data\nprompt,response\na,b\n", "line 1 has 1. If that line is a title"),

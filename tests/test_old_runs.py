@@ -75,3 +75,8 @@ def test_a_run_whose_records_are_now_read_differently_goes_on_as_a_branch(tmp_pa
     torch.testing.assert_close(*(each["log_probabilities"] for each in references))
     moments = torch.load(branch / "latest/checkpoint.pt")["optimizer_state_dict"]["state"]
     assert {int(each["step"]) for each in moments.values()} == {4}
+
+
+def test_other_data_is_not_blamed_on_the_version(old):
+    other = "--data.train", FIXTURES / "web.txt", "--data.seq_len 8192"
+    assert "holds another run" in refused(TRAIN, *other, "--output_dir", old("v1-plain"))

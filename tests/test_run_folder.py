@@ -222,3 +222,26 @@ def test_a_closed_standard_output_fails_no_run(tmp_path, chats, closed):
     command = words(["sh", "-c", f'exec "$@" {closed}', "sh", sys.executable], ROOT / "cli.py", run)
     result = subprocess.run(command, stderr=subprocess.PIPE, text=True, env=os.environ, timeout=120)
     assert result.returncode == 0 and (tmp_path / "report.html").exists(), result.stderr
+
+
+def test_a_finished_run_needs_only_its_weights(finished, chats):
+    (finished / "latest/checkpoint.pt").unlink()
+    before = contents(finished)
+    assert "already finished" in ok(tiny_run(chats, finished)).err
+    assert contents(finished).keys() == before.keys()
+
+
+def test_a_users_folder_with_a_checkpoints_name_and_a_file_in_a_checkpoint_stay(stopped, chats):
+    ok("export --model.source", stopped, "--to", stopped / "step-000100")
+    (stopped / "latest/notes.txt").write_text("mine")
+    ok(tiny_run(chats, stopped))
+    assert (stopped / "step-000100/config.json").exists()
+    assert (stopped / "step-000012/notes.txt").exists()
+
+
+@pytest.mark.parametrize(
+    "name, text", [("generation_config.json", "[]"), ("tokenizer_config.json", '{"eos_token": 1}')]
+)
+def test_a_side_file_that_makes_no_sense_is_refused(finished, name, text):
+    (finished / "best" / name).write_text(text)
+    assert "cannot be" in refused("generate --prompt a --model.source", finished)

@@ -32,7 +32,7 @@ def texts(tmp_path):
 
 
 def test_every_training_file_of_a_folder_is_read(tmp_path):
-    names = ["train.jsonl", "training_2.jsonl", "web-dev-questions.jsonl"]
+    names = ["train.jsonl", "training_2.jsonl", "web-dev-questions.jsonl", "web_evaluation.jsonl"]
     assert read(folder_of(tmp_path, *names)) == names
 
 
@@ -43,6 +43,9 @@ def test_every_training_file_of_a_folder_is_read(tmp_path):
         ("myTrainData.jsonl", "myTestData.jsonl"),
         ("qa_train1.jsonl", "qa_heldout.jsonl"),
         ("unit_test_train.jsonl", "unit_test_dev.jsonl"),
+        ("gsm8ktrain.jsonl", "gsm8ktest.jsonl"),
+        ("train.jsonl", "held_out.jsonl"),
+        ("train/a.jsonl", "tests/a.jsonl"),
         ("wiki.train.jsonl", "wiki.valid.jsonl"),
         ("train/test_cases.jsonl", "test/a.jsonl"),
     ],
@@ -110,3 +113,8 @@ def test_by_default_no_more_is_held_out_than_is_scored(texts, tmp_path):
 
     long = write_jsonl(tmp_path / "a.jsonl", [{"text": f"{n:3}" * 21} for n in range(400)])
     assert shares("--data.seq_len 16 --train.eval_examples 10 --data.train", long) == [(1592, 8)]
+
+
+def test_a_record_that_is_most_of_its_source_gives_its_tail(tmp_path):
+    books = [write_jsonl(tmp_path / f"{c}.jsonl", [{"text": c * (16 * 100 - 1)}]) for c in "ab"]
+    assert shares("--data.seq_len 16 --data.train", books) == [(95, 5)] * 2

@@ -5,15 +5,24 @@ from typing import Any
 
 from config.errors import UserError
 from data.records.fields import Row, as_truth
-from data.records.sources import EVAL_SPLITS
+from data.records.sources import EVAL_SPLITS, SPLITS
 
 WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
-SWITCHES = ("loss", "train", "training", "trainable", "step_loss_mask")
+SWITCHES = ("loss", "train", "training", "trainable", "is_train", "step_loss_mask")
 MASKS = (
     *("mask", "masked", "loss_mask", "completion_mask", "assistant_masks"),
     *("train_detail", "training_detail", "train_on_input", "train_on_inputs"),
 )
-LABELS = ("label", "kto_tag", "desirable", "thumbs_up", "correct", "is_correct")
+LABELS = (
+    "label",
+    "kto_tag",
+    "desirable",
+    "thumbs_up",
+    "correct",
+    "is_correct",
+    "chosen",
+    "accepted",
+)
 
 
 def is_scored(message: Row, name: str) -> bool:
@@ -34,10 +43,11 @@ def refuse_ignored_controls(record: Row, has_reply: bool, for_training: bool) ->
         if row is record and has_reply and name in LABELS and as_truth(value) is False:
             raise UserError(
                 f"{name} is {_shown(value)}, so this reply is marked as bad and would be trained "
-                "as a good one. Remove such records, or pair them with good ones for --task dpo; "
+                "as a good one. Use --task kto, or remove such records; "
                 f"if the field means something else, add --data.ignore_fields {name}"
             )
-        if row is record and for_training and name == "split" and value in EVAL_SPLITS:
+        is_eval = name == "split" and SPLITS.get(str(value).lower()) in EVAL_SPLITS
+        if row is record and for_training and is_eval:
             raise _refusal(f"split is {value}, so this record is not meant for training", name)
         if _controls(row, name, value):
             raise _refusal(
@@ -54,7 +64,7 @@ def _controls(row: Row, name: str, value: Any) -> bool:
         return as_truth(value) is not True
     if name in SWITCHES:
         return as_truth(value) is False
-    return row.is_reply and isinstance(value, int | float) and not value
+    return row.is_reply and as_truth(value) is False
 
 
 def _shown(value: Any) -> str:

@@ -17,6 +17,7 @@ IN_MESSAGE = "messages[]."
 TRUTHS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "bad", "undesirable"), False),
+    **dict.fromkeys(("-1", "rejected", "incorrect", "wrong"), False),
 }
 
 

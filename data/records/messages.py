@@ -24,6 +24,9 @@ ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 REASONING = ("reasoning_content", "reasoning", "thinking")
+# Under those names, data sets also say whether or how hard a model was asked to think.
+EFFORTS = ("on", "off", "true", "false", "none", "low", "medium", "high")
+IN_CALL = f"{IN_MESSAGE}tool_calls[]."
 TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -61,10 +64,33 @@ def read_turns(row: Row, value: Any, name: str, reasoning: str | None = None) ->
         message = _read_turn(row, turn, f"{name}[{index}]", reasoning)
         if messages and _continues(messages[-1], message):
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+            if "reasoning_content" in message:
+                thoughts = (m.get("reasoning_content") for m in (messages[-1], message))
+                messages[-1]["reasoning_content"] = "\n".join(filter(None, thoughts))
             row.note(Note.JOINED_CALLS)
         else:
             messages.append(message)
+    for index, message in enumerate(messages):
+        if (
+            message["role"] == "assistant"
+            and is_blank(message["content"])
+            and "tool_calls" not in message
+        ):
+            raise UserError(f"{name}[{index}] is a reply with no text")
     return messages
+
+
+def take_reasoning(row: Row, named: str | None) -> str:
+    """`named` is the user's own name for it."""
+    if named and row.find(named):
+        return as_text(row.take(named), named)
+    for name in filter(row.find, REASONING):
+        value = row.values[name]
+        if isinstance(value, str) and value.strip().lower() not in EFFORTS:
+            return row.take(name)
+        if isinstance(value, bool):
+            row.take(name, listed=False)
+    return ""
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
@@ -81,7 +107,7 @@ def build_conversation(messages: list[Message], tools: list[dict[str, Any]] | No
     weights = [message.pop("weight", 1) for message in messages]
     # An opening greeting answers no prompt, so it is context only.
     trained = [i for i, m in enumerate(messages) if i and m["role"] == "assistant" and weights[i]]
-    if not trained:
+    if not any(message["role"] == "assistant" for message in messages[1:]):
         raise UserError("the conversation has no assistant reply to train on")
     _link_calls(messages)
     return Conversation(messages, tools, trained)
@@ -109,20 +135,18 @@ def _read_turn(record: Row, turn: Any, name: str, reasoning: str | None) -> Mess
     content = row.take("content", "value", "parts", listed=False)
     calls = row.take("tool_calls", "function_call")
     if role == "call":
-        role, content, calls = "assistant", "", calls or content
+        role, content, calls = "assistant", content if calls else "", calls or content
     row.is_reply = role == "assistant"
     text, thought = _content(row, content, name, role)
     message: Message = {"role": role, "content": text}
     if calls:
         calls = structured(calls, name)
         calls = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"] = [_read_call(call, name) for call in calls]
-    elif row.is_reply and is_blank(text):
-        raise UserError(f"{name} is a reply with no text")
-    elif content is None:
+        message["tool_calls"] = [_read_call(row, call, name) for call in calls]
+    elif content is None and not row.is_reply:
         raise UserError(f"{name} has no content")
     if row.is_reply and not thought:
-        thought = row.take(*([reasoning] if reasoning else []), *REASONING)
+        thought = take_reasoning(row, reasoning)
     # Whether a name is used is known only once the template has written it.
     extras = {key: row.take(key, listed=False) for key in ("name", "tool_call_id")}
     for key, value in (extras | {"reasoning_content": thought}).items():
@@ -146,8 +170,8 @@ def _content(message: Row, content: Any, name: str, role: str) -> tuple[str, str
         row.is_reply = message.is_reply
         kind = row.take("type", listed=False)
         keys = ["text", *["value", "content"] * (kind in (*TEXT_PARTS, *REASONING))]
-        if kind in REASONING and message.is_reply:
-            thought += as_text(row.take(kind, *keys), name)
+        if message.is_reply and (row.take("thought") or kind in REASONING):  # Gemini's, or others'.
+            thought += as_text(row.take(*REASONING, *keys), name)
         elif any(key in row for key in keys):
             text += as_text(row.take(*keys, listed=False), name)
         else:
@@ -163,19 +187,21 @@ def _is_text(part: Any) -> bool:
 
 def _continues(reply: Message, message: Message) -> bool:
     """Calls in a turn of their own. Kept apart, they would teach the model to stop before them."""
-    only_calls = message.keys() == {"role", "content", "tool_calls", "weight"}
     alike = reply["role"] == message["role"] == "assistant" and reply["weight"] == message["weight"]
-    return only_calls and alike and is_blank(message["content"])
+    return alike and "tool_calls" in message and is_blank(message["content"])
 
 
-def _read_call(call: Any, name: str) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+def _read_call(message: Row, call: Any, name: str) -> dict[str, Any]:
+    outer = row = message.nested(call if isinstance(call, dict) else {}, IN_CALL)
+    outer.take("type", listed=False)
+    if isinstance(outer.values.get("function"), dict):
+        row = outer.nested(outer.take("function", listed=False), IN_CALL)
+    if not isinstance(called := row.take("name", listed=False), str):
         raise UserError(f"{name} has a tool call with no name")
     # Templates write the arguments as JSON themselves; given text, they would quote it again.
-    arguments = function.get("arguments") or function.get("parameters") or {}
-    function = {"name": function["name"], "arguments": structured(arguments, f"{name}'s arguments")}
-    return {"type": "function", "id": call.get("id"), "function": function}
+    arguments = row.take("arguments", "parameters", "args", "input") or {}
+    function = {"name": called, "arguments": structured(arguments, f"{name}'s arguments")}
+    return {"type": "function", "id": outer.take("id", listed=False), "function": function}
 
 
 def _link_calls(messages: list[Message]) -> None:

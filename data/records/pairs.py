@@ -117,6 +117,8 @@ def _without_reply(prompt: list[Message], replies: list[list[Message]]) -> list[
 
 def _chat_pair(chosen: Conversation, rejected: Conversation) -> Replies:
     """The prompt is the messages that both share. Two equal sides share all but their reply."""
+    if not (chosen.trained and rejected.trained):
+        raise UserError("a side of the pair has no reply that is scored")
     turns = zip(chosen.messages, rejected.messages, strict=False)
     differing = (index for index, (a, b) in enumerate(turns) if a != b)
     prompt = min(next(differing, len(chosen.messages)), chosen.trained[-1], rejected.trained[-1])

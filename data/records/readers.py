@@ -180,7 +180,7 @@ def _table_records(path: Path) -> Iterator[Record]:
                         f"{len(header)}. If that line is a title, remove it; if not, put quotes "
                         f"around each cell that holds a {separator!r}"
                     )
-                if separator == "\t" and len(taken) > 1:
+                if separator == "\t" and len(taken) > 1 and "\t" in "".join(row):
                     _refuse_merged_rows(where, taken, len(header))
                 row += [""] * (len(header) - len(row))
                 yield Record(where, list(zip(header, row, strict=False)))
@@ -196,7 +196,8 @@ def _table_records(path: Path) -> Iterator[Record]:
 def _refuse_merged_rows(where: str, lines: list[str], cells: int) -> None:
     """Many programs write tabs and no quotes, so a cell may well start with one."""
     rows = [line.split("\t") for line in lines if line.strip()]
-    if cells > 1 and all(len(row) == cells and row[0].strip(' "') for row in rows):
+    # A line that starts with a tab is more likely code than a row, unless it has all the cells.
+    if all(1 < len(row) <= cells and (row[0].strip(' "') or len(row) == cells > 2) for row in rows):
         raise UserError(
             f'{where} has a cell that starts with ", which joins {len(rows)} lines that each look '
             'like a row. If they are rows, put that cell in quotes and write its own as ""; '

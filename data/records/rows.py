@@ -71,9 +71,20 @@ class Columns:
 def unpack_messages(row: Row, name: str) -> None:
     """Read a prompt or a reply as messages if it is their JSON, or their Python spelling."""
     text = row.values.get(name)
-    if isinstance(text, str) and LIKE_MESSAGES.match(text) and NAMES_A_ROLE.search(text):
+    if not (isinstance(text, str) and LIKE_MESSAGES.match(text) and NAMES_A_ROLE.search(text)):
+        return
+    try:
         value = structured(text, name)
-        row.values[name] = value if isinstance(value, list) else [value]
+    except UserError:
+        if text.lstrip().startswith("[") and "}]" not in text:  # Cut short, as by a spreadsheet.
+            raise
+        return
+    turns = value if isinstance(value, list) else [value]
+    if all(
+        isinstance(turn, dict) and turn.keys() & {"content", "value", "tool_calls"}
+        for turn in turns
+    ):
+        row.values[name] = turns
         row.note(Note.UNPACKED)
 
 

@@ -6,7 +6,12 @@ from typing import NamedTuple
 
 from config.errors import UserError
 from data.records.fields import Note, Row, as_text, plain_name
-from data.records.messages import REASONING, Conversation, build_conversation, read_turns
+from data.records.messages import (
+    Conversation,
+    build_conversation,
+    read_turns,
+    take_reasoning,
+)
 from data.records.pairs import Replies, is_pair, read_pair
 from data.records.rows import (
     MESSAGES,
@@ -42,11 +47,12 @@ def read_chat_or_text(row: Row, named: Columns) -> str | Conversation:
     if found.text:
         return as_text(row.take(found.text), found.text)
     chat = _read_chat(row, found, named)
-    last = chat.messages[chat.trained[-1]]
-    thought = row.find(*([named.reasoning] if named.reasoning else REASONING))
-    if thought and thought not in found.shape.values() and "reasoning_content" not in last:
-        last["reasoning_content"] = as_text(row.take(thought), thought)
-    if chat.trained[-1] < len(chat.messages) - 1:
+    last = next(message for message in reversed(chat.messages) if message["role"] == "assistant")
+    for name in found.shape.values():  # Such a column is no reasoning, whatever it is called.
+        row.values.pop(name)
+    if "reasoning_content" not in last and (thought := take_reasoning(row, named.reasoning)):
+        last["reasoning_content"] = thought
+    if last is not chat.messages[-1]:
         row.note(Note.UNANSWERED)
     if len(chat.trained) < sum(message["role"] == "assistant" for message in chat.messages):
         row.note(Note.UNSCORED)

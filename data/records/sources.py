@@ -22,8 +22,9 @@ TRAIN_SPLITS = ("train", "training")
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "testing")
 SPLITS = {name: name for name in (*TRAIN_SPLITS, *EVAL_SPLITS)} | {
     **{"training": "train", "testing": "test", "valid": "validation", "val": "validation"},
-    **{"evaluation": "eval", "holdout": "test", "heldout": "test"},
+    **{"holdout": "test", "heldout": "test", "devtest": "test"},
 }
+ONLY_AS_WHOLE_NAME = {"tests": "test", "evals": "eval", "evaluation": "eval"}
 FILLER_WORD = re.compile(r"(data|sets?|split|of|v)+$")
 
 
@@ -81,14 +82,16 @@ def split_of(path: Path) -> str:
     """The split that a folder on the path is named after, or else the last such word in it."""
     found = ""
     for part in path.parts:
-        if part.lower() in SPLITS:
-            return part.lower()
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part.partition(".")[0] or part).lower()
+        stem = part.partition(".")[0] or part
+        if whole := (SPLITS | ONLY_AS_WHOLE_NAME).get(stem.lower()):
+            return whole
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\d[kmb])(?=test|train)", " ", stem).lower()
+        spaced = re.sub(r"(?<=held|hold)[\W_](?=out)", "", spaced)
         words = [w for word in re.findall("[a-z]+", spaced) if (w := FILLER_WORD.sub("", word))]
         words += re.findall("[a-z]+", part.lower().partition(".")[2])[:-1]  # As in wiki.test.txt.
         for index, word in enumerate(words):
             if word in SPLITS and (word != "dev" or index in (0, len(words) - 1)):  # Not web-dev-x.
-                found = word
+                found = SPLITS[word]
     return found
 
 
@@ -114,12 +117,12 @@ def _folder(folder: Path, selection: Selection) -> Source:
 def _matches(pattern: str, paths: list[Path], selection: Selection) -> Source:
     found = {}
     for path in (path for path in paths if path.is_file() or is_arrow_folder(path)):
-        runs = (folder for folder in path.parents if is_run_folder(folder))
-        found[path] = "in a run folder" if any(runs) else _no_data(path)
+        unnamed = (folder for folder in path.parents if not pattern.startswith(f"{folder}/"))
+        found[path] = "in a run folder" if any(map(is_run_folder, unnamed)) else _no_data(path)
     if all(found.values()):
         raise UserError(f"--data.{selection.role} {pattern} names no data file")
     root = Path(os.path.commonpath([path.parent for path in found]))
-    tests = [path for path in found if SPLITS.get(split_of(path.relative_to(root))) in EVAL_SPLITS]
+    tests = [path for path in found if split_of(path.relative_to(root)) in EVAL_SPLITS]
     usable = [path for path, reason in found.items() if not reason]
     # A pattern that matches only such files is meant to.
     if selection.role == "train" and not selection.split and set(usable) - set(tests):
@@ -137,7 +140,7 @@ def _by_split(name: str, root: Path, found: dict[Path, str], selection: Selectio
         raise UserError(f"{name} holds no file that ends in one of {', '.join(FORMATS)}")
     parts: dict[str, list[Path]] = {}
     for file in files:
-        parts.setdefault(SPLITS.get(split_of(file.relative_to(root)), ""), []).append(file)
+        parts.setdefault(split_of(file.relative_to(root)), []).append(file)
     if not selection.split and (len(parts) == 1 or parts.keys().isdisjoint(EVAL_SPLITS)):
         return Source(name, files, left_out)
     if "" in parts:
@@ -174,7 +177,7 @@ def _no_data(path: Path) -> str:
         return "" if path.is_file() and format_of(path) else "no data format"
     if is_run_folder(path):
         return "a run folder"
-    if any(path.glob("*.safetensors")):
+    if any(path.glob("*.safetensors")) or any(path.glob("consolidated.*.pth")):
         return "a model"
     return "the cache" if path.resolve() == cache_folder().resolve() else ""
 

@@ -47,6 +47,8 @@ class ChatWriter:
 
     def write(self, chat: Conversation, marks: set[Mark], as_one: bool = False) -> list[Segments]:
         """What is worth telling the user is added to `marks`."""
+        if not chat.trained:
+            return []
         messages, tools = self._prepared(chat.messages, marks), self.codec.guard(chat.tools)
         turns = [self._turn(messages[: index + 1], tools) for index in chat.trained]
         for start, index, turn in zip([-1, *chat.trained], chat.trained, turns, strict=False):
@@ -80,11 +82,12 @@ class ChatWriter:
             guarded, thought = found = self.codec.guard(texts)
             if found != texts:
                 marks.add((NOTED, Note.SPELLED_IN_CHAT))
-            guarded["content"] = opening + thought + closing + guarded["content"]
+            answer = guarded["content"].replace(CLOSE, self.codec.hidden(CLOSE))
+            guarded["content"] = opening + thought + closing + answer
+            if closing and guarded.pop("reasoning_content", "").strip() not in thought:
+                raise UserError("a reply has reasoning in a field, and other reasoning in its text")
             if "reasoning_content" in guarded and not self.shows_reasoning:
-                thought = guarded.pop("reasoning_content")
-                if not (closing and thought.strip() in guarded["content"]):
-                    guarded["content"] = _block(thought) + guarded["content"]
+                guarded["content"] = _block(guarded.pop("reasoning_content")) + answer
             prepared.append(guarded)
         return prepared
 
@@ -153,9 +156,10 @@ def _stem(prompt: str) -> str:
 def _parts(content: str) -> tuple[str, str, str, str]:
     """A reply's opening tag, its reasoning, the closing tag, and its answer."""
     thought, closing, answer = content.partition(CLOSE)
-    if not closing:
-        return "", "", "", content
     start = thought.index(OPEN) + len(OPEN) if thought.lstrip().startswith(OPEN) else 0
+    # A model whose prompt opens the block writes no opening tag. A sentence may mention either.
+    if not (closing and (start or thought.endswith("\n") or answer.startswith("\n"))):
+        return "", "", "", content
     return thought[:start], thought[start:], closing, answer
 
 
@@ -172,9 +176,8 @@ def _check_shown(message: Message, text: str, marks: set[Mark], trained: bool) -
         return any("".join(form.split()) in "".join(text.split()) for form in forms)
 
     _, thought, _, answer = _parts(message["content"])
-    answer = answer if message["role"] == "assistant" else message["content"]
     # Hiding the reasoning of earlier turns is what reasoning models' templates are meant to do.
-    if not shown(answer if trained else answer.rpartition(CLOSE)[2]):
+    if not shown(answer):
         raise _dropped(f"the text of a {message['role']} message")
     if trained and not (shown(thought) and shown(message.get("reasoning_content", ""))):
         raise _dropped("a reply's reasoning")

@@ -71,10 +71,14 @@ class Codec:
             reply = rest
         return reply
 
+    def hidden(self, spelling: str) -> str:
+        """So that neither a template nor `activate` finds it."""
+        return self._guard.join(spelling)
+
     def guard(self, value: Any) -> Any:
         """Users' text, or a structure of it, with its special spellings hidden from `activate`."""
         if isinstance(value, str):
-            return self._spellings.sub(lambda found: self._guard.join(found[0]), value)
+            return self._spellings.sub(lambda found: self.hidden(found[0]), value)
         if isinstance(value, dict):
             return {self.guard(key): self.guard(inner) for key, inner in value.items()}
         return [self.guard(inner) for inner in value] if isinstance(value, list) else value

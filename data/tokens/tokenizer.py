@@ -37,7 +37,7 @@ def load_tokenizer(name: str, corpus: Corpus | None = None) -> PreTrainedTokeniz
     try:
         place = path.parent if path.is_file() else path if path.exists() else name
         tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-    except (OSError, ValueError, KeyError) as error:
+    except Exception as error:  # transformers and tokenizers each have their own.
         raise UserError(f"--data.tokenizer {name} cannot be loaded: {first_line(error)}") from error
     if not isinstance(tokenizer, PreTrainedTokenizerFast) or tokenizer.eos_token is None:
         raise UserError(f"--data.tokenizer {name} needs a tokenizer.json and an eos_token")

@@ -48,8 +48,8 @@ class ModelFiles:
     def json(self, name: str) -> dict[str, Any]:
         file = self.find(name)
         try:
-            return json.loads(file.read_text(encoding="utf-8-sig")) if file else {}
-        except (OSError, ValueError) as error:
+            return {**json.loads(file.read_text(encoding="utf-8-sig"))} if file else {}
+        except (OSError, ValueError, TypeError) as error:
             raise UserError(f"{file} cannot be read: {error}") from error
 
     def not_found(self, reason: str) -> UserError:
