@@ -197,7 +197,7 @@ class OptimArguments:
         None,
         "Peak learning rate. Default: 0.02 / sqrt(dim) for a new model; 0.08 / dim, "
         "at most 2e-4, for a pretrained one; ten times that, at most 5e-4, with LoRA; "
-        "and a twentieth for DPO.",
+        "and a twentieth for DPO and KTO.",
         least=0,
     )
     schedule: Literal["noam", "cosine", "linear", "wsd", "constant", "deepspeed"] = option(
@@ -271,6 +271,15 @@ class DpoArguments:
 
 
 @dataclass(frozen=True)
+class KtoArguments:
+    """KTO"""
+
+    beta: float = option(0.1, "How closely the model is held to its source.", above=0)
+    desirable_weight: float = option(1.0, "Factor on the loss of a good reply.", least=0)
+    undesirable_weight: float = option(1.0, "Factor on the loss of a bad reply.", least=0)
+
+
+@dataclass(frozen=True)
 class ParallelArguments:
     """Ranks that work on the same examples"""
 
@@ -290,8 +299,8 @@ class RunArguments:
     seed: int = option(
         0, "Decides new weights, the order of examples, and sampled text.", least=0, below=2**32
     )
-    task: Literal["lm", "reward", "dpo"] = option(
-        "lm", "Next-token prediction; or, on preference pairs, a reward model or DPO."
+    task: Literal["lm", "reward", "dpo", "kto"] = option(
+        "lm", "Next-token prediction; a reward model or DPO, on pairs; KTO, on labelled replies."
     )
     resume_from: str | None = free(
         None, "A checkpoint of another run folder, to continue from in a new output_dir."
@@ -309,6 +318,7 @@ class RunArguments:
     lora: LoraArguments = LoraArguments()
     freeze: FreezeArguments = FreezeArguments()
     dpo: DpoArguments = DpoArguments()
+    kto: KtoArguments = KtoArguments()
     parallel: ParallelArguments = ParallelArguments()
     # The keys that the user set, so that a default can give way and a choice cannot.
     given: frozenset[str] = field(default=frozenset(), compare=False)

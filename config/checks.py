@@ -8,7 +8,7 @@ from typing import Any
 from config.arguments import OPTIONS, ModelArguments, RunArguments
 from config.errors import UserError
 
-WITH_REFERENCE = ("dpo",)  # Tasks that hold a model near its source.
+WITH_REFERENCE = ("dpo", "kto")  # Tasks that hold a model near its source.
 LIMITS = {
     "least": (operator.ge, "at least"),
     "most": (operator.le, "at most"),
@@ -81,7 +81,7 @@ def _check_methods(args: RunArguments) -> None:
     needs = {
         "lora.": (lora.rank, "--lora.rank"),
         "optim.muon_": (args.optim.name == "muon", "--optim.name muon"),
-        "dpo.": (args.task == "dpo", "--task dpo"),
+        **{f"{task}.": (args.task == task, f"--task {task}") for task in WITH_REFERENCE},
     }
     for prefix, (on, switch) in needs.items():
         for key in (key for key in settings if key.startswith(prefix) and not on):
@@ -94,6 +94,8 @@ def _check_methods(args: RunArguments) -> None:
         raise UserError(
             "--optim.name muon needs whole matrices, so cannot go with --parallel.tensor"
         )
+    if args.task == "kto" and args.train.batch_size == 1:
+        raise UserError("--task kto compares the replies of a step; raise --train.batch_size")
     if args.task == "reward" and args.train.sample_prompt:
         raise UserError("--train.sample_prompt cannot be answered by a reward model")
     if freeze.until_step and args.train.save != "all":

@@ -5,10 +5,11 @@ from config.errors import UserError
 from model.formats.source import ModelSource
 from tasks.base import Task
 from tasks.dpo import Dpo
+from tasks.kto import Kto
 from tasks.lm import LanguageModelling
 from tasks.reward import Reward
 
-TASKS: dict[str, type[Task]] = {"lm": LanguageModelling, "reward": Reward, "dpo": Dpo}
+TASKS: dict[str, type[Task]] = {"lm": LanguageModelling, "reward": Reward, "dpo": Dpo, "kto": Kto}
 
 
 def task_to_measure(args: RunArguments, source: ModelSource) -> Task:

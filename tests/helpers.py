@@ -12,6 +12,7 @@ import sys
 import time
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ METHODS = {
     "lora": "--lora.rank 3 --data.add_tokens cat --model.activation_checkpointing",
     "reward": "--task reward",
     "dpo": "--task dpo --optim.lr 3e-4",
+    "kto": "--task kto --optim.lr 3e-4 --kto.undesirable_weight 1.5",
 }
 # The last step of an epoch has one example, so a rank is left with none.
 SHORT = "--train.max_steps 8 --train.eval_every 4 --train.micro_batch_size 2 --data.max_examples 21"
@@ -128,6 +130,21 @@ def pair_records(count, seed=0):
         }
         for _ in range(count)
     ]
+
+
+def labelled_records(pairs):
+    """One side of each pair, in turn."""
+    return [
+        {"prompt": pair["prompt"], "completion": pair[side], "label": side == "chosen"}
+        for pair, side in zip(pairs, cycle(["chosen", "rejected"]))
+    ]
+
+
+def data_for(flags, folder, chats):
+    """The records that a method's --task reads."""
+    if "--task kto" in flags:
+        return write_jsonl(folder / "labelled.jsonl", labelled_records(pair_records(21)))
+    return write_jsonl(folder / "pairs.jsonl", pair_records(21)) if "--task" in flags else chats
 
 
 def write_jsonl(path, records):

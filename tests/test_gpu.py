@@ -9,11 +9,11 @@ from helpers import (
     SHORT,
     assert_same_curves,
     chat_records,
+    data_for,
     launcher,
     metrics,
     ok,
     on_ranks,
-    pair_records,
     started,
     state,
     tiny_run,
@@ -63,9 +63,9 @@ def zero_runs(request, root, chats):
 
 @pytest.fixture(scope="module")
 def method_runs(root, chats):
-    pairs, jobs = write_jsonl(root / "pairs.jsonl", pair_records(21)), {}
+    jobs = {}
     for method, flags in METHODS.items():
-        data, source = pairs if "--task" in flags else chats, ["--model.source", root / "cpu"]
+        data, source = data_for(flags, root, chats), ["--model.source", root / "cpu"]
         ok(tiny_run(data, root / method, SHORT, flags, source))
         for name in ("plain", "zero2", "zero3"):
             layout = [] if name == "plain" else zero_file(root, name)

@@ -6,28 +6,26 @@ from helpers import (
     METHODS,
     SHORT,
     assert_same_curves,
+    data_for,
     ok,
     on_ranks,
-    pair_records,
     tiny_run,
     weights,
-    write_jsonl,
     zero_file,
 )
 from safetensors.torch import load_file
 
-KEYS = ("train_loss", "eval_loss", "grad_norm", "margin", "eval_margin")
+KEYS = ("train_loss", "eval_loss", "grad_norm", "margin", "eval_margin", "kl", "eval_kl")
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory, chats):
     root = tmp_path_factory.mktemp("methods")
-    pairs = write_jsonl(root / "pairs.jsonl", pair_records(21))
     ok(tiny_run(chats, root / "base", "--model.tie_embeddings"))
 
     def run(method, name, config=None, *flags):
         data, layout = (
-            pairs if "--task" in METHODS[method] else chats,
+            data_for(METHODS[method], root, chats),
             zero_file(root, config) if config else [],
         )
         return tiny_run(
@@ -54,6 +52,8 @@ def root(tmp_path_factory, chats):
             "frozen", f"bf16-{config}", config, "--train.precision bf16 --train.max_steps 2"
         )
     jobs["dpo-fresh"] = run("dpo", "dpo-fresh", "zero3")
+    for config in ("zero2", "zero3"):
+        jobs[f"kto-{config}"] = run("kto", f"kto-{config}", config)
     jobs["released-fresh"] = run("released", "released-fresh", "zero3")
     for name, ranks in on_ranks(2, root, jobs).items():
         assert [rank.code for rank in ranks] == [0, 0], f"{name}: {ranks[0].err}"
@@ -79,6 +79,8 @@ def test_a_method_matches_the_plain_run_through_zero2_and_zero3(root, method):
         ("zero1", "muon"),
         ("zero2_offload", "muon"),
         ("dpo-fresh", "dpo"),
+        ("kto-zero2", "kto"),
+        ("kto-zero3", "kto"),
         ("released-fresh", "released"),
     ],
 )

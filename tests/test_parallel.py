@@ -8,10 +8,10 @@ from helpers import (
     assert_same_curves,
     assert_same_weights,
     chat_records,
+    data_for,
     metrics,
     ok,
     on_ranks,
-    pair_records,
     refused,
     state,
     tiny_run,
@@ -30,6 +30,7 @@ METHODS = {
     "lora": "--lora.rank 4",
     "reward": "--task reward",
     "dpo": "--task dpo",
+    "kto": "--task kto",
     "qwen3": "--data.tokenizer bytes",
     "muon": "--optim.name muon",
     "bf16": "--train.precision bf16",
@@ -58,16 +59,15 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(root, chats):
-    pairs = write_jsonl(root / "pairs.jsonl", pair_records(21))
     held_out = write_jsonl(root / "held.jsonl", chat_records(3, seed=9))
     qwen = random_model("qwen3", intermediate_size=50, head_dim=8, initializer_range=0.02)
     qwen.save_pretrained(root / "qwen3")
 
     def command(method, name, *more):
         flags = (METHODS | {"uneven": UNEVEN}).get(method, "")
-        sources = {"qwen3": "qwen3", "lora": "plain-", "dpo": "plain-"}
+        sources = {"qwen3": "qwen3", "lora": "plain-", "dpo": "plain-", "kto": "plain-"}
         source = ["--model.source", root / sources[method]] if method in sources else []
-        data = pairs if "--task" in flags else chats
+        data = data_for(flags, root, chats)
         samples = (
             "" if method == "reward" else "--train.sample_tokens 3 --train.sample_prompt a bcd"
         )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import WORDS, metrics, ok, on_ranks, words, write_jsonl, zero_file
+from helpers import WORDS, labelled_records, metrics, ok, on_ranks, words, write_jsonl, zero_file
 from peft import LoraConfig, get_peft_model
 from references import random_model
 from safetensors.torch import load_file
@@ -35,6 +35,7 @@ METHODS = {
     "lora-tokens": ("--lora.rank 4 --data.add_tokens cat", "adapter"),
     "reward": ("--task reward", "reward"),
     "dpo": ("--task dpo", "tied"),
+    "kto": ("--task kto", "untied"),
 }
 
 
@@ -63,7 +64,8 @@ def draw(seed):
     return Mix(
         method,
         rng.choice(["uneven", "shared", "late"]),
-        batch=rng.choice([1, 3, 4, 6]),  # Of 7 records, so an epoch ends on a short step.
+        # Of 7 records, so an epoch ends on a short step.
+        batch=rng.choice([2 if method == "kto" else 1, 3, 4, 6]),
         micro=rng.choice([1, 1, 2, 3]),
         zero=rng.choice(["zero0", "zero1", "zero2", "zero2", "zero3", "zero2_offload"]),
         compiled=rng.random() < 0.6,
@@ -128,7 +130,9 @@ def root(tmp_path_factory):
 
 def command(root, mix, name):
     flags, source = METHODS[mix.method]
-    data = write_jsonl(root / f"{name}.jsonl", records(mix.data, pairs="--task" in flags))
+    rows = records(mix.data, pairs="--task" in flags)
+    rows = labelled_records(rows) if mix.method == "kto" else rows
+    data = write_jsonl(root / f"{name}.jsonl", rows)
     return words(
         "train --train.max_steps 3 --train.log_every 1 --data.eval_fraction 0 --optim.lr 1e-5",
         *(flags, "--model.source", root / source, "--data.train", data),
