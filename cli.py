@@ -5,18 +5,6 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-VERBS = {
-    "train": "Pretrain a new LLaMA, or fine-tune one.",
-    "inspect": "Show exactly what would be trained from --data.train.",
-    "plan": "Show a training command's steps, tokens and memory, without running it.",
-    "evaluate": "Measure a model's loss on --data.eval.",
-    "generate": "Continue a text or answer a message, or a file of them.",
-    "chat": "Hold a conversation in the terminal.",
-    "report": "Write the curves and samples of runs as one HTML file.",
-    "score": "Give each record of --data.eval a reward model's score.",
-    "export": "Write a model alone: as hf (transformers), gguf (llama.cpp) or meta.",
-}
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     # As Python does for a script: installed, the modules lie below llamatrain/, under no own name.
@@ -25,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from config.logs import start_logging
     from config.parsing import parse_arguments, without_local_rank
     from config.process import run_program
-    from config.verbs import VERB_ARGUMENTS
+    from config.verbs import VERBS
 
     if argv is None:
         trains = without_local_rank(sys.argv[1:])[:1] == ["train"]
@@ -34,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     verb, *flags = without_local_rank(argv) or ["--help"]
     if verb in ("-h", "--help"):
         print(f"usage: {prog} VERB [--OPTION VALUE ...]\n")
-        print(*(f"  {name:10}{about}" for name, about in VERBS.items()), sep="\n")
+        print(*(f"  {name:10}{about}" for name, (about, _) in VERBS.items()), sep="\n")
         print(f"\n{prog} VERB --help explains a verb's options.")
         return
     if verb == "train":
@@ -45,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with reported():
         if verb not in VERBS:
             raise UserError(f"{verb} is not a verb; the verbs are {', '.join(VERBS)}")
-        args, own = parse_arguments(flags, f"{prog} {verb}", VERBS[verb], VERB_ARGUMENTS[verb])
+        args, own = parse_arguments(flags, f"{prog} {verb}", *VERBS[verb])
         import_module(f"commands.{verb}").run(args, own)
 
 

@@ -37,13 +37,12 @@ def main(
 
         with join_ranks(args) as ranks, RunFolder.open(args, ranks) as run:
             args = with_run_defaults(args, run)  # If the folder holds a run, this continues it.
+            checkpoints = run.checkpoints
             task = TASKS[args.task](args)  # The records to read and the loss: lm, dpo, ...
             with ranks.together("reading the model and the data"):
-                source = open_start(args.model, run.checkpoints.start)  # None for a new model.
+                source = open_start(args.model, checkpoints.start)  # None for a new model.
                 vocabulary, data = load_data(args, task.records, source, run)
-                model = build_model(
-                    args, source, vocabulary, data.seq_len, task.head
-                )  # No weights yet.
+                model = build_model(args, source, vocabulary, data.seq_len, task.head)
             plan = make_plan(args, model, data.sizes, Machine.of(ranks), run.earlier)
             schedule = build_schedule(args.optim, plan.rates)  # Noam by default, through LambdaLR.
             evaluator = Evaluator(args, task, model, data)  # The best eval loss is kept.
@@ -59,19 +58,11 @@ def main(
 
                 trainer_class = DeepSpeedTrainer
             trainer = trainer_class(
-                args.train,
-                args.optim,
-                model,
-                task,
-                schedule,
-                plan,
-                evaluator,
-                run.checkpoints,
-                sinks,
+                args.train, args.optim, model, task, schedule, plan, evaluator, checkpoints, sinks
             )
             task.prepare(data, trainer.source_model)
             stop = trainer.train(task.loader(data.train, trainer.runner), signals)
-            close_run(run, model, trainer.state, trainer.finished, stop, verbs)
+            close_run(run, trainer, stop, verbs)
     if stop:
         sys.exit(stop.exit_code)
 

@@ -38,9 +38,7 @@ def run(args: RunArguments, own: ChatArguments) -> None:
             log.info(HELP)
             continue
         try:
-            messages, ids = _within_context(
-                generator, [*history, {"role": "user", "content": line}]
-            )
+            messages, ids = _within_context(generator, history + Prompt.of(WHERE, line).messages)
             generator.check_room(ids, WHERE)
         except UserError as error:
             log.warning("%s", error)

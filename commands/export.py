@@ -71,9 +71,8 @@ def _write_folder(
 ) -> None:
     stored, config = source.tensors(), source.config
     if own.format == "meta":
-        write_meta(
-            folder, config, stored, dtype, own.shards, is_byte_level(writer.vocabulary.tokenizer)
-        )
+        byte_level = is_byte_level(writer.vocabulary.tokenizer)
+        write_meta(folder, config, stored, dtype, own.shards, byte_level)
         writer.write_tokenizer(folder)
         return
     writer.write(folder, ((name, stored(name)) for name in shapes_of(config)), dtype)
@@ -110,9 +109,7 @@ def _write_gguf(target: Path, model: ModelWriter, stored: Stored, dtype: str) ->
         return
     bos = tokenizer.bos_token if vocabulary.adds_bos else ""
     if template := go_template(tokenizer, vocabulary.lead, without=bos):
-        modelfile.write_text(
-            f'FROM "./{target.name}"\nTEMPLATE """{template}"""\n', encoding="utf-8"
-        )
+        modelfile.write_text(f'FROM "./{target.name}"\nTEMPLATE """{template}"""\n', "utf-8")
         log.info("For Ollama: ollama create NAME -f %s", shlex.quote(str(modelfile)))
     else:
         log.warning("llama.cpp can run this chat template, but Ollama needs a TEMPLATE from you")

@@ -15,15 +15,11 @@ from trainer.inference import open_generator
 def run(args: RunArguments, own: GenerateArguments) -> None:
     if (own.prompt is None) == (own.prompts is None):
         raise UserError("give either --prompt TEXT or --prompts FILE")
-    prompts = (
-        read_prompts(own.prompts, Columns.named_in(args.data)) if own.prompts is not None else []
-    )
+    prompts = [] if own.prompts is None else read_prompts(own.prompts, Columns.named_in(args.data))
     generator, load = open_generator(args, own, own.raw)
     if own.prompt is not None:
         if os.path.isfile(own.prompt):
-            log.warning(
-                "%s is taken as the prompt itself; --prompts would read the file", own.prompt
-            )
+            log.warning("%s is taken as the prompt itself; --prompts reads a file", own.prompt)
         prompts = [Prompt.of("--prompt", own.prompt)]
     ids = [generator.encode(prompt) for prompt in prompts]
     for each, prompt in zip(ids, prompts, strict=True):
@@ -37,8 +33,6 @@ def run(args: RunArguments, own: GenerateArguments) -> None:
         return
     for start in range(0, len(ids), own.batch_size):
         replies = generator.answer(source, ids[start : start + own.batch_size], args.seed + start)
-        for (where, messages), reply in zip(
-            prompts[start : start + len(replies)], replies, strict=True
-        ):
+        for (where, messages), reply in zip(prompts[start:], replies, strict=False):
             line = {"record": where, "prompt": messages[-1]["content"], "reply": reply}
             print(json.dumps(line, ensure_ascii=False), flush=True)

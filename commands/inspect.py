@@ -27,9 +27,8 @@ LABELLED = {None: "", True: "; labelled good", False: "; labelled bad"}
 
 def run(args: RunArguments, own: InspectArguments) -> None:
     kind = TASKS[args.task].records if "task" in args.given else None
-    vocabulary, splits = load_data(
-        args, kind, open_source(args.model) if args.model.source else None
-    )
+    source = open_source(args.model) if args.model.source else None
+    vocabulary, splits = load_data(args, kind, source)
     examples = replace(splits.train, rows=np.arange(len(splits.train.dataset)))  # Before the split.
     backend = vocabulary.tokenizer.backend_tokenizer
 
@@ -45,9 +44,7 @@ def run(args: RunArguments, own: InspectArguments) -> None:
         about = f"{example.length} tokens, trained ones in ⟦ ⟧{LABELLED[example.label]}"
         console.print(f"--- {example.place}: {about}", style="bold")
         for name, side in _sides(example).items():
-            console.print(
-                Text(name and f"{name}:\n", "bold") + _coloured(side, backend), end="\n\n"
-            )
+            console.print(Text(name and f"{name}:\n", "bold") + _coloured(side, backend) + "\n")
     console.print("\n".join(account(splits, whole=True)))
     console.print("\n".join([*_counts(examples, splits), *_histogram(examples)]))
     for note in cautions(splits):
@@ -65,11 +62,8 @@ def _sides(example: Example) -> dict[str, Example]:
     first = [edge for edge in example.spans if edge <= cut]
     second = [edge - cut for edge in example.spans[len(first) :]]
     return {
-        name: example._replace(ids=ids, length=len(ids), spans=spans, rejected_at=0)
-        for name, ids, spans in (
-            ("chosen", example.ids[:cut], first),
-            ("rejected", example.ids[cut:], second),
-        )
+        "chosen": Example(example.ids[:cut], cut, first),
+        "rejected": Example(example.ids[cut:], example.length - cut, second),
     }
 
 

@@ -40,13 +40,10 @@ def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
     else:  # Every example is taken to be as long as it may be.
         seq_len, documents = args.data.seq_len or TEXT_WINDOW, task.records.documents
         lengths = np.full(args.train.batch_size, seq_len * documents)
-        vocabulary, sizes = (
-            _vocabulary_by_size(args.data.tokenizer, source),
-            Sizes(lengths, lengths, documents),
-        )
-    found = make_plan(
-        args, build_model(args, source, vocabulary, seq_len, task.head), sizes, _machine(own)
-    )
+        vocabulary = _vocabulary_by_size(args.data.tokenizer, source)
+        sizes = Sizes(lengths, lengths, documents)
+    model = build_model(args, source, vocabulary, seq_len, task.head)
+    found = make_plan(args, model, sizes, _machine(own))
     estimate, setup, memory = found.estimate, found.setup, found.machine.memory
     parts, best = estimate.memory(setup), cheapest(estimate, setup, memory)
     counted = args.data.train or args.train.max_steps
@@ -71,9 +68,7 @@ def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
 def _machine(own: PlanArguments) -> Machine:
     if own.memory_gb:
         device = "cpu" if own.hardware == "cpu" else "cuda"
-        return Machine(
-            own.devices, device, round(own.memory_gb * 2**30), fast_bf16=device == "cuda"
-        )
+        return Machine(own.devices, device, round(own.memory_gb * 2**30), device == "cuda")
     here = Machine.of(alone(), neighbours=own.devices)
     if own.hardware not in (None, "gpu" if here.device == "cuda" else "cpu"):
         raise UserError(f"--hardware {own.hardware} is not what this machine has; give --memory_gb")
@@ -113,9 +108,7 @@ def _as_text(found: dict[str, Any]) -> str:
         rows["On the host"] = f"{gb(found['offloaded_bytes'])} a rank"
     if found["disk_bytes"]:
         rows["On disk"] = f"{gb(found['disk_bytes'])} of moments"
-    rows["Fastest fit"] = (
-        "no layout fits; try more devices, --lora.rank or a shorter --data.seq_len"
-    )
+    rows["Fastest fit"] = "no layout fits; try more devices, --lora.rank, a shorter --data.seq_len"
     if best:
         host = f", and {gb(best['offloaded_bytes'])} on the host" if best["offloaded_bytes"] else ""
         rows["Fastest fit"] = f"{best['flags']} ({gb(best['peak_bytes'])} a rank{host})"

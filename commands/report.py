@@ -20,7 +20,5 @@ def run(args: RunArguments, own: ReportArguments) -> None:
     try:
         write_report(folders, target)
     except OSError as error:
-        raise UserError(
-            f"{target} cannot be written ({error.strerror}); give another --to"
-        ) from error
+        raise UserError(f"{target} cannot be written ({error.strerror}); give --to") from error
     print(target.absolute())

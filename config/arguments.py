@@ -36,15 +36,11 @@ class ModelArguments:
     dim: int | None = option(None, "Width of a new model. Default: 256.", least=2)
     n_layers: int | None = option(None, "Blocks in a new model. Default: 4.", least=1)
     n_heads: int | None = option(None, "Query heads in a new model. Default: 4.", least=1)
-    n_kv_heads: int | None = option(
-        None, "Key and value heads; fewer than n_heads is grouped-query. Default: n_heads.", least=1
-    )
+    n_kv_heads: int | None = option(None, "Key and value heads. Default: n_heads.", least=1)
     ffn_dim: int | None = option(
         None, "Feed-forward width. Default: 8/3 of dim, rounded up to a multiple of 32.", least=1
     )
-    tie_embeddings: bool | None = option(
-        None, "Use the embedding matrix as a new model's head too. Default: false."
-    )
+    tie_embeddings: bool | None = option(None, "Use the embeddings as a new model's head too.")
     rope_theta: float | None = option(
         None,
         "Base of the rotary frequencies; a larger one suits a longer context. "
@@ -52,11 +48,9 @@ class ModelArguments:
         above=1,
     )
     rope_factor: float | None = option(
-        None, "Stretch the context this many times, by linear rope scaling.", least=1
+        None, "Stretch the context linearly by this factor.", least=1
     )
-    base: str | None = free(
-        None, "Where the base model is now, if the source is an adapter and its base has moved."
-    )
+    base: str | None = free(None, "Where an adapter's base model is now, if it has moved.")
     activation_checkpointing: bool | None = free(
         None,
         "Recompute each block in the backward pass: less memory, about a third more time. "
@@ -68,9 +62,7 @@ class ModelArguments:
 class DataArguments:
     """The data, and how it becomes tokens"""
 
-    train: list[str] | None = judged(
-        None, "Training data: one or more files, folders, globs or hub data sets."
-    )
+    train: list[str] | None = judged(None, "Training data: files, folders, globs or hub data sets.")
     eval: list[str] | None = judged(
         None, "Evaluation data, in the same forms. Without it, part of train is held out."
     )
@@ -100,12 +92,8 @@ class DataArguments:
     max_examples: int | None = judged(
         None, "Read only the first N training records (windows, in a text file).", least=1
     )
-    chat_template: str | None = judged(
-        None, "A Jinja file, or builtin, to use in place of the tokenizer's own template."
-    )
-    template_date: str = judged(
-        "2024-07-26", "The date that a chat template prints where it asks for today's."
-    )
+    chat_template: str | None = judged(None, "A Jinja file, or builtin, to replace the model's.")
+    template_date: str = judged("2024-07-26", "The date that a chat template gets as today's.")
     add_tokens: list[str] | None = judged(None, "Tokens to add to the tokenizer and the model.")
     special_tokens_in_text: bool = judged(
         False,
@@ -116,12 +104,8 @@ class DataArguments:
     response_field: str | None = judged(None, "The column that holds the response.")
     messages_field: str | None = judged(None, "The column that holds a list of messages.")
     system_field: str | None = judged(None, "The column that holds the system prompt.")
-    reasoning_field: str | None = judged(
-        None, "The column, or a reply's key, that holds the reasoning before the response."
-    )
-    ignore_fields: list[str] | None = judged(
-        None, "Columns and keys of messages to pass over, though they look meaningful."
-    )
+    reasoning_field: str | None = judged(None, "The column, or reply's key, with the reasoning.")
+    ignore_fields: list[str] | None = judged(None, "Columns and messages' keys to pass over.")
 
 
 @dataclass(frozen=True)
@@ -141,8 +125,7 @@ class TrainArguments:
         "auto", "auto is bf16 where the hardware is fast at it, else fp32. Master weights are fp32."
     )
     compile: bool | None = free(
-        None,
-        "Compile the blocks and the loss. Default: for a long run in bf16 on a GPU.",
+        None, "Compile the blocks and the loss. Default: for a long run in bf16 on a GPU."
     )
     log_every: int | None = free(
         None,
@@ -155,9 +138,7 @@ class TrainArguments:
         "Default: a tenth of the run, from 50 to 1000.",
         least=0,
     )
-    eval_examples: int = judged(
-        2000, "Score a fixed, evenly spaced subset of at most this many examples.", least=1
-    )
+    eval_examples: int = judged(2000, "Most examples to score, fixed and evenly spaced.", least=1)
     save: Literal["all", "model", "none"] = free(
         "all", "What checkpoints hold. model is smaller but cannot be resumed; none saves nothing."
     )
@@ -168,9 +149,7 @@ class TrainArguments:
     save_every_epochs: int = free(0, "Epochs between checkpoints; 0 is off.", least=0)
     save_every_minutes: float = free(30.0, "Most minutes between checkpoints; 0 is off.", least=0)
     keep_last: int = free(2, "Newest checkpoints to keep beside the best.", least=1)
-    stop_at_step: int | None = free(
-        None, "Save and exit 0 at this step, with the schedule unchanged.", least=1
-    )
+    stop_at_step: int | None = free(None, "Pause at this step: save and exit 0.", least=1)
     time_limit_minutes: float | None = free(
         None, "Save and exit 124 once this command has run for so long.", above=0
     )
@@ -180,9 +159,7 @@ class TrainArguments:
     max_bad_steps: int = free(
         20, "Fail after this many steps in a row that were skipped or had a diverged loss.", least=1
     )
-    sample_prompt: list[str] | None = free(
-        None, "One or more prompts that the model answers at each evaluation."
-    )
+    sample_prompt: list[str] | None = free(None, "Prompts to answer at each evaluation.")
     sample_tokens: int = free(100, "Most tokens in such an answer.", least=1)
 
 
@@ -209,9 +186,7 @@ class OptimArguments:
     decay_steps: int | None = judged(
         None, "Length of wsd's closing decay. Default: a fifth of the run.", least=1
     )
-    min_lr_ratio: float = option(
-        0.0, "Floor of the decay, as a share of the peak rate.", least=0, most=1
-    )
+    min_lr_ratio: float = option(0.0, "The decay's floor, as a share of the peak.", least=0, most=1)
     weight_decay: float = option(0.1, "Decoupled decay; norms and embeddings get none.", least=0)
     betas: tuple[float, float] = option(
         (0.9, 0.95), "AdamW's two decay rates, as '[0.9, 0.95]'.", least=0, below=1
@@ -237,9 +212,7 @@ class LoraArguments:
     """LoRA"""
 
     rank: int = option(0, "Rank of the adapters; 0 trains the model itself.", least=0)
-    alpha: float | None = option(
-        None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0
-    )
+    alpha: float | None = option(None, "The scale is alpha / rank. Default: 2 x rank.", above=0)
     targets: list[str] | None = option(
         None, "Which linear layers of each block to adapt, such as q_proj v_proj. Default: all."
     )
@@ -284,9 +257,7 @@ class ParallelArguments:
     """Ranks that work on the same examples"""
 
     tensor: int = free(1, "Split each matrix over this many ranks, best within a node.", least=1)
-    sequence: int = free(
-        1, "Split each pass's tokens over this many ranks, for long contexts.", least=1
-    )
+    sequence: int = free(1, "Split a long context's tokens over this many ranks.", least=1)
 
 
 @dataclass(frozen=True)
@@ -302,9 +273,7 @@ class RunArguments:
     task: Literal["lm", "reward", "dpo", "kto"] = option(
         "lm", "Next-token prediction; a reward model or DPO, on pairs; KTO, on labelled replies."
     )
-    resume_from: str | None = free(
-        None, "A checkpoint of another run folder, to continue from in a new output_dir."
-    )
+    resume_from: str | None = free(None, "Another run's checkpoint, to continue in a new folder.")
     deepspeed_config: str | None = free(
         None,
         "A DeepSpeed JSON file, or a bundled one: zero0, zero1, zero2, zero3, zero2_offload, "
@@ -334,10 +303,8 @@ class RunArguments:
             group, _, name = key.rpartition(".")
             is_pair = isinstance(OPTIONS[key].default, tuple)
             groups.setdefault(group, {})[name] = tuple(value) if is_pair else value
-        own = groups.pop("")
-        return replace(
-            self, **own, **{g: replace(getattr(self, g), **v) for g, v in groups.items()}
-        )
+        own = groups.pop("") | {g: replace(getattr(self, g), **v) for g, v in groups.items()}
+        return replace(self, **own)
 
 
 def options(group: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:

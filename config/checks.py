@@ -91,9 +91,7 @@ def _check_methods(args: RunArguments) -> None:
         needing = "--lora.rank" if lora.rank else f"--task {args.task}"
         raise UserError(f"{needing} needs a --model.source")
     if args.parallel.tensor > 1 and args.optim.name == "muon":
-        raise UserError(
-            "--optim.name muon needs whole matrices, so cannot go with --parallel.tensor"
-        )
+        raise UserError("--optim.name muon needs whole matrices, which --parallel.tensor splits")
     if args.task == "kto" and args.train.batch_size == 1:
         raise UserError("--task kto compares the replies of a step; raise --train.batch_size")
     if args.task == "reward" and args.train.sample_prompt:

@@ -16,7 +16,7 @@ from typing import Any
 
 from config.arguments import OPTIONS, RunArguments
 from config.checks import check_limits
-from config.deepspeed_keys import check_keys, find_faults, flatten, respelled
+from config.deepspeed_keys import find_faults, flatten, respelled
 from config.errors import UserError
 from config.files import without_repeats
 
@@ -59,11 +59,10 @@ class DeepSpeedFile:
             self.tree: dict[str, Any] = json.loads(text, object_pairs_hook=_without_comments)
         except (OSError, ValueError, UserError) as error:
             raise UserError(f"--deepspeed_config {name} is not valid JSON: {error}") from error
-        if find_faults(
-            self.tree
-        ):  # Only then is it worth the seconds that DeepSpeed's import takes.
+        if find_faults(self.tree):  # Only then is it worth the seconds to import DeepSpeed.
             self.tree = respelled(self.tree)
-        check_keys(name, self.tree)
+        if faults := dict.fromkeys(find_faults(self.tree)):
+            raise UserError(f"--deepspeed_config {name}:\n  " + "\n  ".join(faults))
         self.values = {key: v for key, v in flatten(self.tree).items() if v != "auto"}
         self.stage: int = self.values.get("zero_optimization.stage", 0)
 

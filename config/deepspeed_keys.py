@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from config.errors import UserError
-
 Rule = tuple[Callable[[Any], bool], str]
 
 
@@ -30,6 +28,7 @@ WHOLE: Rule = (lambda v: type(v) is int and v >= 0, "a whole number")
 COUNT: Rule = (lambda v: type(v) is int and v > 0, "a whole number above 0")
 PAIR: Rule = (lambda v: type(v) is list and len(v) == 2 and all(map(_is_number, v)), "two numbers")
 SWITCH = one_of(True, False)
+ZERO = "zero_optimization."
 SCHEDULERS = {
     "WarmupLR": "warmup_min_lr warmup_max_lr",
     "WarmupDecayLR": "warmup_min_lr warmup_max_lr total_num_steps",
@@ -66,27 +65,15 @@ RULES: dict[str, Rule] = {
     **_each("scheduler.params.", "warmup_min_ratio cos_min_ratio", NUMBER),
     "scheduler.params.warmup_type": one_of("log", "linear"),
     "zero_optimization.stage": one_of(0, 1, 2, 3),
-    **_each(
-        "zero_optimization.",
-        "reduce_bucket_size stage3_prefetch_bucket_size stage3_param_persistence_threshold",
-        or_auto(NUMBER),
-    ),
-    **_each(
-        "zero_optimization.",
-        "allgather_bucket_size sub_group_size stage3_max_live_parameters stage3_max_reuse_distance",
-        NUMBER,
-    ),
-    **_each(
-        "zero_optimization.",
-        "allgather_partitions overlap_comm reduce_scatter contiguous_gradients "
-        "round_robin_gradients gather_16bit_weights_on_model_save "
-        "stage3_gather_16bit_weights_on_model_save offload_optimizer.pin_memory "
-        "offload_param.pin_memory",
-        SWITCH,
-    ),
-    **_each(
-        "zero_optimization.", "offload_optimizer.device offload_param.device", one_of("cpu", "none")
-    ),
+    **_each(ZERO, "reduce_bucket_size stage3_prefetch_bucket_size", or_auto(NUMBER)),
+    **_each(ZERO, "stage3_param_persistence_threshold", or_auto(NUMBER)),
+    **_each(ZERO, "allgather_bucket_size sub_group_size", NUMBER),
+    **_each(ZERO, "stage3_max_live_parameters stage3_max_reuse_distance", NUMBER),
+    **_each(ZERO, "allgather_partitions overlap_comm reduce_scatter contiguous_gradients", SWITCH),
+    **_each(ZERO, "round_robin_gradients gather_16bit_weights_on_model_save", SWITCH),
+    **_each(ZERO, "stage3_gather_16bit_weights_on_model_save", SWITCH),
+    **_each(ZERO, "offload_optimizer.pin_memory offload_param.pin_memory", SWITCH),
+    **_each(ZERO, "offload_optimizer.device offload_param.device", one_of("cpu", "none")),
 }
 
 
@@ -99,11 +86,6 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             leaves[prefix + key] = value
     return leaves
-
-
-def check_keys(name: str, tree: Any) -> None:
-    if faults := find_faults(tree):
-        raise UserError(f"--deepspeed_config {name}:\n  " + "\n  ".join(dict.fromkeys(faults)))
 
 
 def respelled(tree: Any) -> Any:

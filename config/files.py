@@ -1,5 +1,6 @@
 """Files: writing them whole or not at all, checking them, and telling ours from others."""
 
+import hashlib
 import os
 import secrets
 import shutil
@@ -51,11 +52,8 @@ def remove(path: Path) -> None:
 
 
 def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(2**22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 @contextmanager

@@ -98,11 +98,8 @@ def _read_flags(
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument(
-        "--config",
-        metavar="FILE",
-        help=f"A YAML or JSON file, or a recipe: {', '.join(recipe_names())}. Flags win over it.",
-    )
+    recipes = f"A YAML or JSON file, or a recipe: {', '.join(recipe_names())}. Flags win over it."
+    parser.add_argument("--config", metavar="FILE", help=recipes)
     sections: dict[type, Any] = {}
     for key, (group, spec) in known.items():
         if type(group) not in sections:
@@ -188,9 +185,8 @@ def _recorded_place(run: Path) -> str | None:
 def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:
     if hint in TEXTS and value is not None:
         # Text is never parsed: a prompt such as "a: b" or a folder named 007 stays as typed.
-        return (
-            None if from_flag and value == "null" and hint is not str and key != "prompt" else value
-        )
+        may_be_null = from_flag and hint is not str and key != "prompt"
+        return None if may_be_null and value == "null" else value
     if hint == LISTS and value is not None:
         if len(value) == 1 and _is_bracketed_list(key, value[0]):
             value = [name.strip(" \"'") for name in value[0][1:-1].split(",") if name.strip()]

@@ -71,7 +71,4 @@ def _is_own_process() -> bool:
     here = Path(__file__).resolve()
     ours = here, here.parents[1] / "train.py", here.parents[1] / "cli.py"
     callers = (Path(frame.filename) for frame in traceback.extract_stack())
-    return all(
-        caller.resolve() in ours or caller.name in ("llamatrain", "<frozen runpy>")
-        for caller in callers
-    )
+    return all(c.resolve() in ours or c.name in ("llamatrain", "<frozen runpy>") for c in callers)

@@ -106,13 +106,17 @@ class PlanArguments:
     json: bool = option(False, "Print one JSON object.")
 
 
-VERB_ARGUMENTS: dict[str, Any] = {
-    "inspect": InspectArguments,
-    "plan": PlanArguments,
-    "evaluate": EvaluateArguments,
-    "generate": GenerateArguments,
-    "chat": ChatArguments,
-    "report": ReportArguments,
-    "score": ScoreArguments,
-    "export": ExportArguments,
+VERBS: dict[str, tuple[str, Any]] = {
+    "train": ("Pretrain a new LLaMA, or fine-tune one.", None),
+    "inspect": ("Show exactly what would be trained from --data.train.", InspectArguments),
+    "plan": ("Show a training command's steps, tokens and memory beforehand.", PlanArguments),
+    "evaluate": ("Measure a model's loss on --data.eval.", EvaluateArguments),
+    "generate": ("Continue a text or answer a message, or a file of them.", GenerateArguments),
+    "chat": ("Hold a conversation in the terminal.", ChatArguments),
+    "report": ("Write the curves and samples of runs as one HTML file.", ReportArguments),
+    "score": ("Give each record of --data.eval a reward model's score.", ScoreArguments),
+    "export": (
+        "Write a model alone: as hf (transformers), gguf (llama.cpp) or meta.",
+        ExportArguments,
+    ),
 }

@@ -58,9 +58,7 @@ def collate(
 
     def move(values: np.ndarray, dtype: type = np.int64) -> Tensor:
         tensor = torch.from_numpy(values.astype(dtype))
-        return (
-            tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-        )
+        return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
     ids = stretch([example.ids[: example.length] for example in examples])
     shared = share_prefixes(ids, boundaries.tolist()) if parts == 1 else None

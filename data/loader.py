@@ -50,9 +50,7 @@ class TableLoader:
     def __next__(self) -> Step:
         epoch, within = divmod(self.steps, self.steps_per_epoch)
         start, self.steps = within * self.batch_size, self.steps + 1
-        return self.make_step(
-            self.examples.take(self.order(epoch)[start : start + self.batch_size])
-        )
+        return self.make_step(self.examples.take(self.order(epoch)[start:][: self.batch_size]))
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps}

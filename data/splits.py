@@ -130,16 +130,14 @@ def _units(examples: Examples, share: float) -> tuple[Indices, Indices, NDArray[
     running, sources = examples.column("running_text"), examples.source_numbers
     record = np.cumsum(examples.column("opens_record"))
     # A record that is more than its source's share gives its tail, as a text file does.
-    long = np.bincount(record)[record] >= np.maximum(
-        share * np.bincount(sources)[sources], OWN_SHARE
-    )
+    held = share * np.bincount(sources)[sources]
+    long = np.bincount(record)[record] >= np.maximum(held, OWN_SHARE)
     texts = np.where(long, len(examples.corpus.files) + record, examples.column("file"))
     running = running | long
     windows, records = np.flatnonzero(running)[::-1], np.flatnonzero(~running)
     # Digests are hashes: a choice that is random, but the same for any seed or file order.
-    digests, firsts, copies = np.unique(
-        examples.column("digest")[records], return_index=True, return_inverse=True
-    )
+    digests = examples.column("digest")[records]
+    digests, firsts, copies = np.unique(digests, return_index=True, return_inverse=True)
     unit_of = np.empty(len(examples), np.int64)
     unit_of[records], unit_of[windows] = copies, len(digests) + np.arange(len(windows))
     groups = -1 - sources[records[firsts]], texts[windows]

@@ -95,19 +95,13 @@ def _sources(title: str, examples: Examples, shares: list[str], whole: bool) -> 
     sources, first = examples.corpus.sources, 0
     for source, share in list(zip(sources, shares, strict=True))[: None if whole else MOST_SOURCES]:
         marks = examples.tally.of(range(first, first := first + len(source.files)))
-        fields = {
-            kind: [
-                f"{name or '(no name)'} ({s.records:,})"
-                for (k, name), s in marks.items()
-                if k == kind
-            ]
-            for kind in (USED, IGNORED)
-        }
+        fields: dict[str, list[str]] = {USED: [], IGNORED: [], NOTED: []}
+        for (kind, name), seen in marks.items():
+            fields[kind].append(f"{name or '(no name)'} ({seen.records:,})")
+        left_out = [f"{_name_in(source, file)} ({why})" for file, why in source.left_out.items()]
         rows = {
             "files read": listed([_name_in(source, file) for file in source.files]),
-            "left out": listed(
-                [f"{_name_in(source, f)} ({r})" for f, r in source.left_out.items()]
-            ),
+            "left out": listed(left_out),
             "examples": share,
             "fields used": listed(fields[USED]),
             "ignored": listed(fields[IGNORED]),

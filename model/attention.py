@@ -67,10 +67,5 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _has_flash_kernel(q: Tensor) -> bool:
-    return (
-        q.is_cuda
-        and q.dtype != torch.float32
-        and q.shape[-1] % 8 == 0
-        and q.shape[-1] <= 128
-        and torch.cuda.get_device_capability(q.device) >= (8, 0)
-    )
+    fits = q.is_cuda and q.dtype != torch.float32 and q.shape[-1] in range(8, 129, 8)
+    return fits and torch.cuda.get_device_capability(q.device) >= (8, 0)

@@ -121,18 +121,12 @@ def _grown(
 def _check_freezing(spec: ModelSpec) -> None:
     config, source, vocabulary = spec.config, spec.source, spec.vocabulary
     if config.reward and spec.freeze.head and not (source and source.config.reward):
-        raise UserError(
-            "--freeze.head would keep a new reward head at zero, so nothing could learn"
-        )
+        raise UserError("--freeze.head would keep a new reward head at zero, so nothing is learnt")
     if spec.freeze.until_step and not spec.frozen:
-        raise UserError(
-            "--freeze.until_step is given, but no other --freeze option freezes anything"
-        )
+        raise UserError("--freeze.until_step is given, but no --freeze option freezes anything")
     for_good = set(spec.saved) - spec.trained
     if vocabulary.added and for_good & {EMBEDDING, HEAD}:
-        raise UserError(
-            "tokens are added, so the --freeze options must let embeddings and head train"
-        )
+        raise UserError("tokens are added, so --freeze must let the embeddings and the head train")
     head = EMBEDDING if config.tie_embeddings else HEAD
     if vocabulary.unused and not config.reward and head in for_good:
         raise UserError(

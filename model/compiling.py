@@ -15,11 +15,7 @@ from config.logs import log
 from model.llama import Llama
 
 LEAST_ROWS = 2  # Lengths 0 and 1 would each need a graph of their own.
-SETTINGS = {
-    "recompile_limit": 2**31,
-    "accumulated_recompile_limit": 2**31,
-    "suppress_errors": False,
-}
+NO_LIMITS = {"recompile_limit": 2**31, "accumulated_recompile_limit": 2**31}
 
 
 class Compiler:
@@ -53,7 +49,7 @@ class Compiler:
         def call(*inputs: Any) -> Any:
             try:
                 if not self.failure:
-                    with torch._dynamo.config.patch(SETTINGS):
+                    with torch._dynamo.config.patch(NO_LIMITS | {"suppress_errors": False}):
                         return compiled(*inputs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.give_up(first_line(error))

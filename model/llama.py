@@ -99,14 +99,10 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(config.dim, config.norm_eps)
 
     def forward(
-        self,
-        input_ids: Tensor,
-        positions: Tensor,
-        attends: Sequence[Attend],
-        rows: Tensor | None = None,
+        self, ids: Tensor, positions: Tensor, attends: Sequence[Attend], rows: Tensor | None = None
     ) -> Tensor:
         """The hidden states of `rows`, or of all tokens. The last block finishes no others."""
-        x = self.embed_tokens(input_ids)  # [tokens, dim]
+        x = self.embed_tokens(ids)  # [tokens, dim]
         rotation = self.rotary(positions)
         for block, attend in zip(self.layers, attends, strict=True):
             inputs = x, rotation, attend, rows if block is self.layers[-1] else None

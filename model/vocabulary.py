@@ -38,18 +38,16 @@ def open_vocabulary(
         tokenizer = tokenizer if check_extends(tokenizer, own) else own
     if not source:
         prepare_tokenizer(tokenizer, args, chats)
-        return Vocabulary(
-            tokenizer, vocabulary_size(tokenizer), chats, _stop_ids(tokenizer, source, chats)
-        )
+        stops = _stop_ids(tokenizer, source, chats)
+        return Vocabulary(tokenizer, vocabulary_size(tokenizer), chats, stops)
     own = tokenizer if own is None else own
     known = min(vocabulary_size(own), source.config.vocab_size)
     learnt = learnt_tokens(own, source.stop_ids) if chats else set()
     prepare_tokenizer(tokenizer, args, chats)
     unused = sorted(template_tokens(tokenizer) - learnt) if chats else []
     added = range(known, vocabulary_size(tokenizer))
-    return Vocabulary(
-        tokenizer, added.stop, chats, _stop_ids(tokenizer, source, chats), added, unused
-    )
+    stops = _stop_ids(tokenizer, source, chats)
+    return Vocabulary(tokenizer, added.stop, chats, stops, added, unused)
 
 
 def trained_vocabulary(args: DataArguments, source: ModelSource, raw: bool = False) -> Vocabulary:

@@ -14,6 +14,7 @@ from model.build import ModelSpec
 from model.config import LlamaConfig
 from model.formats.adapter import BASE_FOLDER, AdapterSource, write_adapter
 from model.formats.config_json import config_as_json, write_config
+from model.formats.meta import MetaSource
 from model.formats.source import ModelSource
 from model.formats.tensors import write_tensors
 from model.vocabulary import Vocabulary
@@ -79,7 +80,7 @@ class AdapterWriter(ModelWriter):
         # Another run may prune its checkpoint; and peft needs a folder with the right rope in it.
         in_a_run = Path(base.name, STATE_FILE).exists() or Path(base.name, "..", RUN_FILE).exists()
         own_rope = (spec.config.rope_theta, spec.config.rope_scaling) != base.stored_rope
-        keeps_it = in_a_run or own_rope or not base.is_transformers_folder
+        keeps_it = in_a_run or own_rope or base.is_state_dict or isinstance(base, MetaSource)
         self.kept_at = run / BASE_FOLDER if keeps_it else None
 
     def prepare(self, resuming: bool) -> None:
@@ -97,12 +98,8 @@ class AdapterWriter(ModelWriter):
     def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
         self.write_tokenizer(folder)
         self._write_generation_config(folder)
-        record = {
-            **self.hashes,
-            "in_run": bool(self.kept_at),
-            "config": config_as_json(self.config, dtype, self._token_ids()),
-        }
+        config = config_as_json(self.config, dtype, self._token_ids())
+        record = self.hashes | {"in_run": bool(self.kept_at), "config": config}
         tensors = ((name, tensor.to(dtype)) for name, tensor in weights)
-        write_adapter(
-            folder, tensors, self.args, self.config, str(self.kept_at or self.base.name), record
-        )
+        base = str(self.kept_at or self.base.name)
+        write_adapter(folder, tensors, self.args, self.config, base, record)

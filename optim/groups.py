@@ -36,9 +36,7 @@ def parameter_groups(
             return "undecayed"
         return "muon" if args.name == "muon" and ".layers." in name else "decayed"
 
-    names: dict[tuple[bool, str], list[str]] = {
-        (late, k): [] for late in (False, True) for k in kinds
-    }
+    names = {(late, kind): list[str]() for late in (False, True) for kind in kinds}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             names[name in released, kind_of(name, parameter)].append(name)

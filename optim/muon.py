@@ -63,10 +63,8 @@ class Muon(AdamW):
     def _update(self, group: dict[str, Any], scale: Tensor | None) -> None:
         by_shape: dict[torch.Size, list[Part]] = defaultdict(list)
         for flat in group["params"]:
-            state, gradient = (
-                self.state[flat],
-                flat.grad if scale is None else flat.grad.div_(scale),
-            )
+            state = self.state[flat]
+            gradient = flat.grad if scale is None else flat.grad.div_(scale)
             if not state:
                 state |= {"step": flat.new_zeros(()), "momentum": torch.zeros_like(flat)}
             state["step"] += 1
@@ -89,9 +87,8 @@ class Muon(AdamW):
                     part.in_buffer(part.flat).sub_(own, alpha=rate)
 
     def _orthogonal(self, parts: list[Part], steps: int, ranks: int) -> Tensor:
-        stack = torch.zeros(
-            len(parts), *parts[0].shape, device=self._device or parts[0].flat.device
-        )
+        device = self._device or parts[0].flat.device
+        stack = torch.zeros(len(parts), *parts[0].shape, device=device)
         for part, matrix in zip(parts, stack, strict=True):
             assert part.flat.grad is not None
             part.in_whole(matrix).copy_(part.in_buffer(part.flat.grad))

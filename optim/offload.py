@@ -3,12 +3,11 @@
 import mmap
 import os
 import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from more_itertools import constrained_batches
 
 from optim.groups import moment_names
 
@@ -20,12 +19,8 @@ class Offload:
 
     def __init__(self, optimizer: torch.optim.Optimizer, folder: Path) -> None:
         self.optimizer = optimizer
-        moments = [
-            (parameter, name)
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-            for name in moment_names(group)
-        ]
+        groups = optimizer.param_groups
+        moments = [(p, name) for g in groups for p in g["params"] for name in moment_names(g)]
         size, start = sum(parameter.nbytes for parameter, _ in moments), 0
         # With no name, the file goes with the process, however that ends.
         with tempfile.TemporaryFile(dir=folder, prefix=".moments-") as file:
@@ -33,10 +28,9 @@ class Offload:
             self.mapped = mmap.mmap(file.fileno(), size)
         with suppress(OSError):  # Where the kernel has huge pages, they make a step far quicker.
             self.mapped.madvise(mmap.MADV_HUGEPAGE)
+        memory = torch.frombuffer(self.mapped, dtype=torch.uint8)
         for parameter, name in moments:
-            zeros = torch.frombuffer(
-                self.mapped, dtype=parameter.dtype, count=parameter.numel(), offset=start
-            )
+            zeros = memory[start : start + parameter.nbytes].view(parameter.dtype)
             optimizer.state[parameter] |= {"step": torch.zeros(()), name: zeros.view_as(parameter)}
             start += parameter.nbytes
 
@@ -44,8 +38,10 @@ class Offload:
         """The optimizer's own step, on a few parameters at a time."""
         groups = self.optimizer.param_groups
         for group in groups:
-            for parameters in _batches(group["params"]):
-                self.optimizer.param_groups = [group | {"params": parameters}]
+            for parameters in constrained_batches(
+                group["params"], STEP_VALUES, None, torch.numel, False
+            ):
+                self.optimizer.param_groups = [group | {"params": list(parameters)}]
                 self.optimizer.step()
                 self.release()
         self.optimizer.param_groups = groups
@@ -53,13 +49,3 @@ class Offload:
     def release(self) -> None:
         """Give up the pages that were touched. Their values stay, in the file."""
         self.mapped.madvise(mmap.MADV_DONTNEED)
-
-
-def _batches(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-    batch: list[Tensor] = []
-    for parameter in parameters:
-        if batch and sum(p.numel() for p in [*batch, parameter]) > STEP_VALUES:
-            yield batch
-            batch = []
-        batch.append(parameter)
-    yield batch

@@ -63,6 +63,10 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def broadcast(self, value: T) -> T:
+        """The first rank's."""
+        return self.gather(value)[0]
+
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:
         """A fault on one rank ends the block on all, so that none waits for ever."""
@@ -83,7 +87,7 @@ class Ranks:
         with self.together(doing):
             if self.is_first:
                 result = action()
-        return self.gather(result)[0]
+        return self.broadcast(result)
 
 
 def alone() -> Ranks:

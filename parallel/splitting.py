@@ -31,9 +31,7 @@ class Slice:
 
     def shape(self, name: str, whole: torch.Size) -> torch.Size:
         axis = self.axis(name)
-        return torch.Size(
-            math.ceil(n / self.count) if i == axis else n for i, n in enumerate(whole)
-        )
+        return torch.Size(-(-n // self.count) if i == axis else n for i, n in enumerate(whole))
 
     def of(self, name: str, whole: Tensor) -> Tensor:
         if (axis := self.axis(name)) is None:

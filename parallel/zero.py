@@ -112,9 +112,8 @@ def find_parts(
             group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
             start = size * torch.distributed.get_rank(zero.dp_process_group)
             size = max(min(size, shapes[name].numel() - start), 0)  # The rest is padding.
-            parts[name] = Part(
-                shapes[name], zero.fp32_partitioned_groups_flat[group], offset, start, size
-            )
+            flat = zero.fp32_partitioned_groups_flat[group]
+            parts[name] = Part(shapes[name], flat, offset, start, size)
         return parts
     groups = zip(zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True)
     flats = {id(parameter): flat for group, flat in groups for parameter in group}

@@ -86,9 +86,7 @@ class RunFolder:
                 log.info("Report: %s", near(self.path / REPORT_FILE))
         except Exception as error:
             log.warning("the report is not written: %s", first_line(error))
-        self.ranks.gather(
-            None
-        )  # A launcher ends every rank as soon as one exits with an error code.
+        self.ranks.gather(None)  # A launcher ends all ranks as soon as one exits with an error.
 
     def _enter(self, stack: ExitStack) -> None:
         try:
@@ -172,16 +170,13 @@ class RunFolder:
         resumes = []
         if start := self.checkpoints.start:
             home, step = start.path.parent, start.state.step
-            resumes = [
-                e for e in (read_run_file(home) or {}).get("resumes", []) if e["step"] < step
-            ]
+            resumes = (read_run_file(home) or {}).get("resumes", [])
+            resumes = [resume for resume in resumes if resume["step"] < step]
             resumes.append({"step": step, "layout": str(run.layout)})
         write_run_file(self.path, run, notes | {"resumes": resumes, "finished": False})
         write_config_file(self.path, run)
         if start and self.is_new_branch:
-            replace_metrics(
-                self.path, [line for line in read_metrics(home) if line["step"] <= step]
-            )
+            replace_metrics(self.path, read_metrics(home, step))
 
         logging.raiseExceptions = False  # A full disk is reported by the write that matters.
         file = logging.FileHandler(self.path / "train.log", encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,14 @@ Metrics = dict[str, Any]
 METRICS_FILE, DISCARDED_FILE = "metrics.jsonl", "metrics.discarded.jsonl"
 
 
-def read_metrics(folder: Path) -> list[Metrics]:
+def read_metrics(folder: Path, last: float = math.inf) -> list[Metrics]:
     path = folder / METRICS_FILE
     lines = []
     for text in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            lines.append(json.loads(text))
-        except ValueError:  # A line that a kill cut short.
-            continue
-    return [line for line in lines if isinstance(line, dict) and "step" in line]
+        with suppress(ValueError, KeyError, TypeError):  # A line that a kill cut short.
+            if (line := json.loads(text))["step"] <= last:
+                lines.append(line)
+    return lines
 
 
 def last_logged_step(folder: Path) -> int:

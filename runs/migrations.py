@@ -20,15 +20,7 @@ DEFAULTS_1 = {
     **{"optim.muon_momentum": 0.95, "optim.muon_steps": 5},
 }
 COMPUTED_1 = ("optim.lr", "optim.warmup_steps", "data.seq_len")
-IDENTITY_1 = (
-    "seed",
-    "task",
-    "optim.name",
-    "optim.lr",
-    "train.batch_size",
-    "lora.rank",
-    "model.dim",
-)
+IDENTITY_1 = "seed task optim.name optim.lr train.batch_size lora.rank model.dim"
 # What format 1 passed over, or trained letter for letter.
 REREAD_NOTES_1 = (Note.UNPACKED, Note.JOINED_CALLS, Note.CLOSING_STOP, Note.EMPTY_THOUGHT)
 REREAD_FIELDS_1 = {
@@ -44,7 +36,8 @@ def upgraded(raw: dict[str, Any], logged_step: int = 0) -> dict[str, Any]:
     if raw["format_version"] == 1:
         settings = raw["settings"]
         changed = (k for k, v in settings.items() if (v != DEFAULTS_1[k] if k in DEFAULTS_1 else v))
-        facts = raw["data_fingerprint"], raw["source_fingerprint"], *map(settings.get, IDENTITY_1)
+        identity = map(settings.get, IDENTITY_1.split())
+        facts = raw["data_fingerprint"], raw["source_fingerprint"], *identity
         raw = raw | {
             "id": xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode()),
             "given": [key for key in changed if key not in COMPUTED_1],

@@ -49,9 +49,8 @@ def with_run_defaults(args: RunArguments, folder: RunFolder) -> RunArguments:
             new[key] = old[key]
     if bool(old[SOURCE]) != bool(new[SOURCE]):
         raise _another_run(folder, _differences(old, new, [SOURCE]))
-    if found := _differences(
-        old, new, [key for key in FIXED if key != "optim.lr" or new[key] is not None]
-    ):
+    keys = [key for key in FIXED if key != "optim.lr" or new[key] is not None]
+    if found := _differences(old, new, keys):
         raise _another_run(folder, found)
     return args.with_settings(new)
 
@@ -120,10 +119,9 @@ def _allow_as_branch(folder: RunFolder, start: Checkpoint, reasons: list[str]) -
             f"{said}\nThe run can go on as a branch, with its optimizer's state: repeat the "
             f"command with --resume_from {start.path} and a new --output_dir"
         )
+    onward = "The branch goes on with the data as it is read now."
     log.warning(
-        "%s\nThe branch goes on with the data as it is read now. Its held-out examples "
-        "may be ones that the run has trained on.",
-        said,
+        "%s\n%s Its held-out examples may be ones that the run has trained on.", said, onward
     )
 
 
@@ -132,11 +130,8 @@ def refuse_unlike_ranks(runs: list[RunRecord]) -> None:
     first = runs[0]
     keys = [key for key in first.settings if key not in PLACES]
     for rank, run in enumerate(runs):
-        found = [
-            f"--{key} is {run.settings[key]}, not {first.settings[key]}"
-            for key in keys
-            if run.settings[key] != first.settings[key]
-        ]
+        own, theirs = run.settings, first.settings
+        found = [f"--{k} is {own[k]}, not {theirs[k]}" for k in keys if own[k] != theirs[k]]
         differs = {
             "the DeepSpeed file or the device is another": run.layout != first.layout,
             "the data has other content": run.data_fingerprint != first.data_fingerprint,

@@ -18,6 +18,7 @@ from config.files import replace_file
 from config.logs import log
 from runs.metrics import METRICS_FILE, Metrics, append_metrics, read_metrics, replace_metrics
 
+LOSSES = {"step": "step", "epoch": "epoch", "train": "sample_loss", "eval": "eval_loss"}
 TEXT = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
 
 
@@ -42,8 +43,7 @@ class MetricsFile(Sink):
         self.folder = folder
 
     def rewind(self, step: int) -> None:
-        lines = read_metrics(self.folder) if step else []
-        replace_metrics(self.folder, [line for line in lines if line["step"] <= step])
+        replace_metrics(self.folder, read_metrics(self.folder, step) if step else [])
 
     def log(self, line: Metrics) -> None:
         append_metrics(self.folder / METRICS_FILE, [line])
@@ -65,10 +65,8 @@ class LossHistory(Sink):
             self._write()
 
     def _write(self) -> None:
-        rows = [
-            (e["step"], e["epoch"], e["sample_loss"], e.get("eval_loss")) for e in self.evaluations
-        ]
-        frame = pd.DataFrame(rows, columns=["step", "epoch", "train", "eval"], dtype=float)
+        rows = [list(map(line.get, LOSSES.values())) for line in self.evaluations]
+        frame = pd.DataFrame(rows, columns=list(LOSSES), dtype=float)
         replace_file(self.folder / "losses.pkl", pickle.dumps(frame.astype({"step": int})))
 
 
@@ -81,9 +79,7 @@ class TensorBoard(Sink):
         self.close()
         for stale in self.folder.glob("tensorboard/events.out.tfevents.*.llamatrain"):
             stale.unlink()
-        self.writer = EventFileWriter(
-            str(self.folder / "tensorboard"), filename_suffix=".llamatrain"
-        )
+        self.writer = EventFileWriter(f"{self.folder}/tensorboard", filename_suffix=".llamatrain")
         for line in read_metrics(self.folder):
             self.writer.add_event(_as_event(line))
 
@@ -138,8 +134,8 @@ class Terminal(Sink):
                 held_out += f"perplexity {line['eval_perplexity']:.4g}, "
                 held_out += f"{line['eval_bits_per_byte']:.3f} bits a byte, "
             if "eval_accuracy" in line:
-                held_out += (
-                    f"accuracy {line['eval_accuracy']:.1%}, margin {line['eval_margin']:.3f}, "
+                held_out += "accuracy {eval_accuracy:.1%}, margin {eval_margin:.3f}, ".format(
+                    **line
                 )
             log.info("%s: %straining sample %.4f", step, held_out, line["sample_loss"])
         for sample in line.get("samples", []):
@@ -160,9 +156,7 @@ def _as_event(line: Metrics) -> Event:
     values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
     for number, sample in enumerate(line.get("samples", []), 1):
         # TensorBoard reads text as Markdown, but for an indented block.
-        text = textwrap.indent(
-            f"{sample['prompt']}\n---\n{sample['reply']}", "    ", lambda _: True
-        )
+        text = textwrap.indent("{prompt}\n---\n{reply}".format(**sample), "    ", lambda _: True)
         tensor = TensorProto(dtype="DT_STRING", string_val=[text.encode()])
         values.append(Summary.Value(tag=f"sample/{number}", metadata=TEXT, tensor=tensor))
     return Event(wall_time=time.time(), step=line["step"], summary=Summary(value=values))

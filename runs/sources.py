@@ -28,9 +28,7 @@ def find_checkpoint(name: str) -> Checkpoint | None:
 
 def open_source(args: ModelArguments) -> ModelSource:
     if not args.source:
-        raise UserError(
-            "--model.source is missing: name a run folder, a model folder or a hub model"
-        )
+        raise UserError("--model.source is missing: name a run, a model folder or a hub model")
     if checkpoint := find_checkpoint(args.source):
         checkpoint.verify_weights()
         log.info("Checkpoint: %s, of step %d", checkpoint.path.resolve(), checkpoint.state.step)

@@ -5,9 +5,10 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -55,9 +56,7 @@ def find_checkpoints(folder: Path) -> Found:
             log.warning("%s is another run's checkpoint, and is left alone", path)
         else:
             found.own.append(checkpoint)
-    found.own.sort(
-        key=lambda checkpoint: (checkpoint.state.step, checkpoint.path.name not in LINKS)
-    )
+    found.own.sort(key=lambda c: (c.state.step, c.path.name not in LINKS))
     return found
 
 
@@ -68,9 +67,7 @@ class CheckpointStore:
         self.folder, self.ranks, self.lock = folder, ranks, lock
         self.checkpoints: list[Checkpoint] = []  # By step.
         self.damaged: dict[Path, str] = {}
-        self.start: Checkpoint | None = (
-            None  # Where training takes up; of another run, at a branch.
-        )
+        self.start: Checkpoint | None = None  # Where training takes up; at a branch, another run's.
         self.run: RunRecord  # These two are set when the folder is claimed.
         self.writer: ModelWriter
 
@@ -153,10 +150,8 @@ class CheckpointStore:
     def take_copy(self, checkpoint: Checkpoint) -> None:
         with self._writing(checkpoint.state, checkpoint.run) as draft:
             skip = shutil.ignore_patterns(STATE_FILE)
-            self.write(
-                f"copying {checkpoint.path}",
-                lambda: shutil.copytree(checkpoint.path, draft, ignore=skip, dirs_exist_ok=True),
-            )
+            copy = partial(shutil.copytree, checkpoint.path, draft, ignore=skip, dirs_exist_ok=True)
+            self.write(f"copying {checkpoint.path}", copy)
 
     def prune(self, keep_last: int) -> None:
         """Spare the best, the newest and any that were renamed, and point the links."""
@@ -196,18 +191,15 @@ class CheckpointStore:
         copies = [c.path for c in self.checkpoints if c.path.name in LINKS]
         return {path: _rename_uniquely(path, f"copy-of-{path.name}") for path in copies}
 
-    def _flush(self, draft: Path, doing: str) -> dict[str, dict[str, int | str]]:
+    def _flush(self, draft: Path, doing: str) -> dict[str, dict[str, Any]]:
         """Flush and checksum the files, each rank its share."""
         paths = self.ranks.on_first(doing, lambda: sorted(draft.rglob("*")))
-        mine: dict[str, dict[str, int | str]] = {}
+        mine = {}
         with self.ranks.together(doing):
             for path in paths[self.ranks.rank :: self.ranks.size]:
                 sync(path)
                 if path.is_file():
-                    facts: dict[str, int | str] = {
-                        "bytes": path.stat().st_size,
-                        "checksum": checksum(path),
-                    }
+                    facts = {"bytes": path.stat().st_size, "checksum": checksum(path)}
                     mine[str(path.relative_to(draft))] = facts
         return {name: facts for share in self.ranks.gather(mine) for name, facts in share.items()}
 

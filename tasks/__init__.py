@@ -15,9 +15,7 @@ TASKS: dict[str, type[Task]] = {"lm": LanguageModelling, "reward": Reward, "dpo"
 def task_to_measure(args: RunArguments, source: ModelSource) -> Task:
     """For a model outside its run: the task of its head."""
     if TASKS[args.task].has_reference:
-        raise UserError(
-            f"--task {args.task} is evaluated in its run only, where the reference is known"
-        )
+        raise UserError(f"--task {args.task} is evaluated in its run only, which has the reference")
     if TASKS[args.task].head == "reward":
         source.require_head(reward=True)
     return (Reward if source.config.reward else LanguageModelling)(args)

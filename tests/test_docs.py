@@ -11,7 +11,7 @@ from helpers import ROOT, inspect, metrics, ok, tiny_run
 
 from config.arguments import RunArguments, options
 from config.parsing import recipe_names
-from config.verbs import VERB_ARGUMENTS
+from config.verbs import VERBS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = "--train.max_steps 3 --train.eval_examples 4 --data.max_examples 40"
@@ -77,7 +77,7 @@ def test_every_sample_record_gives_an_example(tmp_path, page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_options_recipes_and_links_exist(page):
-    text, groups = page.read_text(), [RunArguments, *VERB_ARGUMENTS.values()]
+    text, groups = page.read_text(), [RunArguments, *(own for _, own in VERBS.values() if own)]
     known = {key for group in groups for key, _, _ in options(group)}
     assert set(re.findall(r"--(\w+\.\w+)", text)) <= known
     assert set(re.findall(r"train\.py --config ([\w-]+) ", text)) <= set(recipe_names())

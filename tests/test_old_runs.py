@@ -71,8 +71,9 @@ def test_a_run_whose_records_are_now_read_differently_goes_on_as_a_branch(tmp_pa
     assert contents(run) == before
     assert [line["step"] for line in metrics(branch)] == [0, 1, 2, 3, 4]
     ok(command, tmp_path / "new")  # The reference is still the source, not step 2.
-    references = (load_file(f / "latest/reference.safetensors") for f in (branch, tmp_path / "new"))
-    torch.testing.assert_close(*(each["log_probabilities"] for each in references))
+    ours, new = (load_file(f / "latest/reference.safetensors") for f in (branch, tmp_path / "new"))
+    used = torch.isin(ours["checksums"].long(), new["checksums"].long())
+    torch.testing.assert_close(ours["log_probabilities"][used], new["log_probabilities"])
     moments = torch.load(branch / "latest/checkpoint.pt")["optimizer_state_dict"]["state"]
     assert {int(each["step"]) for each in moments.values()} == {4}
 

@@ -1,5 +1,6 @@
 """The last checks before a run is under way, and its claim on the run folder."""
 
+import shutil
 from importlib import import_module
 
 import torch
@@ -11,23 +12,19 @@ from config.logs import log
 from data.splits import Splits
 from data.statistics import cautions
 from model.build import ModelSpec
+from model.weights import DTYPES
 from model.writers import AdapterWriter, ModelWriter
+from runs import resume
 from runs.checkpoint import Checkpoint
 from runs.folder import RunFolder
-from runs.resume import (
-    identify,
-    refuse_other_run,
-    refuse_unlike_ranks,
-    say_changes,
-    source_fingerprint,
-)
 from runs.state import RunRecord, pack_rows
-from trainer.planning.disk import check_disk
+from runs.store import CheckpointStore
 from trainer.planning.hardware import device_memory
 from trainer.planning.plan import Plan
 from trainer.summary import open_run, overview
 
 ARCHITECTURE = ("n_heads", "n_kv_heads", "norm_eps", "rope_theta", "rope_scaling")
+FINISHED = "The run in %s has already finished, at step %d.%s"
 
 
 def claim_run(
@@ -37,12 +34,12 @@ def claim_run(
     start, steps = run.checkpoints.start, plan.rates.steps
     with run.ranks.together("reading the model"):
         record = _record(run, args, model, data, plan)
-    refuse_unlike_ranks(run.ranks.gather(record))
-    refuse_other_run(record, run, data, bool(model.vocabulary.added))
+    resume.refuse_unlike_ranks(run.ranks.gather(record))
+    resume.refuse_other_run(record, run, data, bool(model.vocabulary.added))
     if _is_done(run, args.train, steps):
         return False
     _check_start(args, model, data, plan, start)
-    check_disk(args.train, model, plan, run.checkpoints)
+    _check_disk(args.train, model, plan, run.checkpoints)
     if args.lora.rank:
         writer: ModelWriter = AdapterWriter(model, run.path)
     else:
@@ -51,7 +48,7 @@ def claim_run(
     summary = overview(args, model, data, plan, run)
     run.claim(record, writer, {"summary": summary, "cautions": cautions(data)})
     if start:
-        say_changes(record, start.run, start.state.step)
+        resume.say_changes(record, start.run, start.state.step)
     open_run(run, summary, data)
     return True
 
@@ -61,16 +58,15 @@ def _record(
 ) -> RunRecord:
     settings, old = args.settings() | plan.settings() | {"data.seq_len": data.seq_len}, run.earlier
     examples = {"train": data.train.fingerprint(), "eval": data.evaluated.fingerprint()}
-    source = source_fingerprint(args.model, model.source, run.checkpoints.start)
+    source = resume.source_fingerprint(args.model, model.source, run.checkpoints.start)
+    same_data = old and old.data_fingerprint == examples
     return RunRecord(
         settings=settings,
         steps=plan.rates.steps,
         layout=plan.setup.layout,
         data_fingerprint=examples,
         source_fingerprint=source,
-        id=old.id
-        if old and old.data_fingerprint == examples
-        else identify(settings, examples, source),
+        id=old.id if old and same_data else resume.identify(settings, examples, source),
         given=old.given if old else sorted(args.given),
         held_out=pack_rows(data.eval.rows[: None if data.is_held_out else 0]),
         architecture={key: getattr(model.config, key) for key in ARCHITECTURE},
@@ -85,10 +81,8 @@ def _check_start(
             f"{data.train.corpus.files[0]} is too small to hold a part out; give --data.eval, "
             "--data.eval_fraction 0, or for text a shorter --data.seq_len"
         )
-    if (until := args.freeze.until_step) and until >= plan.rates.steps:
-        raise UserError(
-            f"--freeze.until_step is {until}, but the run ends at step {plan.rates.steps}"
-        )
+    if (until := args.freeze.until_step) and until >= (steps := plan.rates.steps):
+        raise UserError(f"--freeze.until_step is {until}, but the run ends at step {steps}")
     if start and not start.resumable:
         raise UserError(
             f"{start.path} holds the model only (--train.save model), so it cannot be resumed. "
@@ -100,8 +94,30 @@ def _check_start(
     host = device_memory(torch.device("cpu"), ranks_on_this_node())
     if (offloaded := plan.estimate.host_memory(plan.setup)) > host:
         share = offloaded / 1e9, host / 1e9
-        log.warning(
-            "each rank offloads %.0f GB, but its share of the host's memory is %.0f", *share
+        log.warning("each rank offloads %.0f GB, but has %.0f of the host's memory", *share)
+
+
+def _check_disk(train: TrainArguments, spec: ModelSpec, plan: Plan, store: CheckpointStore) -> None:
+    if train.save == "none":
+        return
+    each = DTYPES[train.save_dtype].itemsize * sum(spec.shapes[n].numel() for n in spec.saved)
+    trained = plan.estimate.trained
+    if train.save == "all":  # Weights and two moments; ZeRO adds the live weights to the masters.
+        each += (16 if plan.setup.stage else 12) * trained
+
+    left = plan.rates.steps - (store.latest.state.step if store.latest else 0)
+    intervals = plan.eval_every, train.save_every, train.save_every_epochs * plan.steps_per_epoch
+    saves = 1 + sum((left - 1) // interval for interval in intervals if interval)
+    # The newest, the best, and the one being written before any is pruned.
+    more = max(min(train.keep_last + 2 - len(store.checkpoints), saves), 1)
+    offloaded = 8 * trained * plan.setup.on_disk
+    free = store.ranks.broadcast(shutil.disk_usage(store.folder).free)
+    if free < each * more + offloaded:
+        besides = f", and {offloaded / 1e6:,.0f} MB for --optim.offload" * bool(offloaded)
+        raise UserError(
+            f"the disk of {store.folder} has {free / 1e6:,.0f} MB free, but the run needs room for "
+            f"{more} more checkpoints of {each / 1e6:,.0f} MB{besides}. Free some, or use another "
+            "--output_dir, a lower --train.keep_last or --train.save model"
         )
 
 
@@ -113,12 +129,7 @@ def _is_done(run: RunFolder, train: TrainArguments, steps: int) -> bool:
         faults = "".join(f"\n  {fault}" for fault in store.damaged.values())
         unsaved = run.earlier.settings["train.save"] == "none"
         if steps == run.earlier.steps and (unsaved or store.has_only_weights_of(run.logged_step)):
-            log.info(
-                "The run in %s has already finished, at step %d.%s",
-                run.path,
-                run.logged_step,
-                faults,
-            )
+            log.info(FINISHED, run.path, run.logged_step, faults)
             return True
         if not (start or unsaved):
             raise UserError(
@@ -134,7 +145,7 @@ def _is_done(run: RunFolder, train: TrainArguments, steps: int) -> bool:
         )
     if finished:
         best = f" Its best checkpoint is {store.best.path}" if store.best else ""
-        log.info("The run in %s has already finished, at step %d.%s", run.path, step, best)
+        log.info(FINISHED, run.path, step, best)
     else:
         log.info("The run is at step %d already; leave out --train.stop_at_step to go on.", step)
     if start:  # A kill may have come between the last save and its pruning.

@@ -31,7 +31,7 @@ class DeepSpeedTrainer(SFTrainer):
         self.partitioned = file.stage > 0
         sizes = setup.micro_batch_size, self.accumulation_steps
         config = file.engine_config(
-            setup.precision, *sizes, self.optim.grad_clip, self.model.config.dim
+            setup.precision, *sizes, self.optim.grad_clip, self.spec.config.dim
         )
 
         def own_weights(name: str, _: torch.Size) -> Tensor:
@@ -52,14 +52,9 @@ class DeepSpeedTrainer(SFTrainer):
             self.adopt_partitions(own_weights)
         # A frozen weight has no master, and a rank may hold only a part of it, or a rounded one. So
         # it is saved from the source. A view takes no memory, and outlives the pruning of its file.
-        frozen = [
-            name for name in self.spec.saved if not self.model.get_parameter(name).requires_grad
-        ]
-        mapped = (
-            self.ranks.is_first
-            and self.spec.source
-            and not isinstance(self.spec.source, MetaSource)
-        )
+        frozen = [n for n in self.spec.saved if not self.model.get_parameter(n).requires_grad]
+        source = self.spec.source
+        mapped = self.ranks.is_first and source and not isinstance(source, MetaSource)
         views = {name: weights(name, shapes[name]) for name in frozen if mapped}
         self.frozen = lambda name: views[name] if mapped else weights(name, shapes[name])
         return self.engine
@@ -87,9 +82,8 @@ class DeepSpeedTrainer(SFTrainer):
             loss = loss * self.state.loss_scale
         self.engine.set_gradient_accumulation_boundary(last)
         # The engine averages over ranks and micro-batches, but this loss is a share already.
-        self.engine.backward(
-            loss * (self.ranks.size // self.ranks.tensor) * self.accumulation_steps
-        )
+        averaged = self.ranks.size // self.ranks.tensor
+        self.engine.backward(loss * averaged * self.accumulation_steps)
 
     def update(self) -> Tensor:
         if not self.partitioned:
@@ -137,9 +131,8 @@ class DeepSpeedTrainer(SFTrainer):
             )
             assert loaded, "a missing folder is the one fault that DeepSpeed does not raise"
         else:
-            for name, moments in read_moments(
-                checkpoint, self.spec.shapes, self.ranks.slice, self.parts
-            ):
+            saved = read_moments(checkpoint, self.spec.shapes, self.ranks.slice, self.parts)
+            for name, moments in saved:
                 part = self.parts[name]
                 state = self.optimizer.state[part.flat]
                 state["step"] = moments.pop("step").to(part.flat.device, copy=True)

@@ -43,9 +43,7 @@ class Evaluator:
     def samples(self, runner: ModelRunner) -> list[dict[str, str]]:
         """Every rank generates the same, since ZeRO-3 and tensor parallelism need them all."""
         ranks, generator = runner.ranks, self.generator
-        source = generator.tokens_from(
-            runner.module, ranks.device, lambda own: ranks.gather(own)[0]
-        )
+        source = generator.tokens_from(runner.module, ranks.device, ranks.broadcast)
         with runner.evaluating():
             replies = generator.answer(source, self.ids, self.seed)
         return [{"prompt": p, "reply": r} for p, r in zip(self.prompts, replies, strict=True)]

@@ -92,8 +92,6 @@ def _held_out(examples: Examples, args: RunArguments, checkpoint: Checkpoint | N
         trained, held = examples.split_off(held_out_rows(checkpoint.run, examples))
         if len(held) and trained.fingerprint() == checkpoint.run.data_fingerprint["train"]:
             return held
-        log.warning(
-            "the model's run held out no part of this data, so may have trained on all of it"
-        )
+        log.warning("the model's run held out none of this data, so may have trained on all of it")
     rows = choose_held_out(examples, args.data.eval_fraction, args.train.eval_examples)
     return examples.split_off(rows)[1]

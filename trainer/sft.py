@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -41,26 +41,24 @@ from trainer.planning.speed import Meter
 from trainer.signals import STOPS, SignalHandler, Stop
 
 
+@dataclass
 class SFTrainer:
-    def __init__(
-        self,
-        args: TrainArguments,
-        optim: OptimArguments,
-        spec: ModelSpec,
-        task: Task,
-        schedule: Schedule,
-        plan: Plan,
-        evaluator: Evaluator,
-        checkpoints: CheckpointStore,
-        sinks: list[Sink],
-    ) -> None:
-        self.args, self.optim, self.spec, self.task = args, optim, spec, task
-        self.schedule, self.plan, self.evaluator = schedule, plan, evaluator
-        self.checkpoints, self.ranks = checkpoints, checkpoints.ranks
-        self.sinks = sinks if self.ranks.is_first else []
+    args: TrainArguments
+    optim: OptimArguments
+    spec: ModelSpec  # What `load` makes the model from.
+    task: Task
+    schedule: Schedule
+    plan: Plan
+    evaluator: Evaluator
+    checkpoints: CheckpointStore
+    sinks: list[Sink]
+
+    def __post_init__(self) -> None:
+        plan, self.ranks = self.plan, self.checkpoints.ranks
+        self.sinks = self.sinks if self.ranks.is_first else []
         self.runner = ModelRunner(nn.Identity(), self.ranks, plan.setup.micro_batch_size)
         self.scaling = guards.LossScaling(**plan.deepspeed.loss_scaling if plan.deepspeed else {})
-        self.load(checkpoints.start)
+        self.load(self.checkpoints.start)
 
     # The loop
 
@@ -202,11 +200,7 @@ class SFTrainer:
         if self.finished and guards.was_hardly_trained(state):
             raise guards.failure(state, math.nan, skipped=True)
         if "sample_loss" in line or state.bad_streak:
-            loss = (
-                line["sample_loss"]
-                if "sample_loss" in line
-                else self.evaluator.sample_loss(self.runner)
-            )
+            loss = line.get("sample_loss") or self.evaluator.sample_loss(self.runner)
             if guards.has_diverged(loss, state):
                 if must:
                     raise guards.failure(state, loss, skipped=False)
@@ -225,19 +219,15 @@ class SFTrainer:
 
         The weights are the spec's, whose source is that checkpoint.
         """
-        setup, self.state = (
-            self.plan.setup,
-            replace(checkpoint.state) if checkpoint else TrainState(),
-        )
+        setup, folder = self.plan.setup, self.checkpoints.folder
+        self.state = replace(checkpoint.state) if checkpoint else TrainState()
         self.model, released = self.spec.empty(self.state.step), self.spec.released(self.state.step)
         self.model.model.recompute = setup.recompute
         self.groups = parameter_groups(self.model, self.optim, self.plan.rates.peak, released)
         self.meter = Meter(self.model, self.task.records.documents, setup.precision, self.ranks)
         self.runner.module = self.set_up(self.spec.weights())
-        with self.ranks.together(f"making room for --optim.offload in {self.checkpoints.folder}"):
-            self.offload = (
-                Offload(self.optimizer, self.checkpoints.folder) if setup.on_disk else None
-            )
+        with self.ranks.together(f"making room for --optim.offload in {folder}"):
+            self.offload = Offload(self.optimizer, folder) if setup.on_disk else None
         if setup.compiled:
             trial = self.evaluator.data.train.spread(setup.micro_batch_size).take()
             compile_model(self.model, setup.compiled_blocks, self.runner, trial, self.task.output)
@@ -300,9 +290,8 @@ class SFTrainer:
         return norm
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm(
-            [p.grad for p in self.model.parameters() if p.grad is not None]
-        )
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        return nn.utils.get_total_norm(gradients)
 
     def master_weights(self) -> Iterator[tuple[str, Tensor]]:
         """What the model file holds, in fp32."""

@@ -54,11 +54,8 @@ class SignalHandler:
     def votes(self) -> list[bool]:
         """For each of STOPS."""
         orphaned = any(_parent(child) != parent for child, parent in self._launchers)
-        return [
-            *(n in self._received for n in SIGNALS),
-            orphaned,
-            time.monotonic() > self._deadline,
-        ]
+        overdue = time.monotonic() > self._deadline
+        return [*(number in self._received for number in SIGNALS), orphaned, overdue]
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         # Only Ctrl-C counts twice: a launcher follows the first with a SIGTERM of its own.

@@ -10,8 +10,8 @@ from data.statistics import account, cautions, describe
 from model.build import ModelSpec
 from runs.folder import RunFolder
 from runs.metrics import DISCARDED_FILE, read_metrics
-from runs.state import TrainState
 from trainer.planning.plan import Plan
+from trainer.sft import SFTrainer
 from trainer.signals import Stop
 
 
@@ -47,20 +47,13 @@ def open_run(run: RunFolder, summary: dict[str, str], data: Splits) -> None:
         log.warning("no checkpoint is left, so the run starts again; see %s", DISCARDED_FILE)
 
 
-def close_run(
-    run: RunFolder,
-    model: ModelSpec,
-    state: TrainState,
-    finished: bool,
-    stop: Stop | None,
-    verb: str,
-) -> None:
+def close_run(run: RunFolder, trainer: SFTrainer, stop: Stop | None, verb: str) -> None:
     """`verb` is how this installation's verbs are called."""
-    if not finished:
+    model, state = trainer.spec, trainer.state
+    if not trainer.finished:
         latest = run.checkpoints.latest
-        reason, how = (
-            (stop.reason, "") if stop else ("--train.stop_at_step", " without that option")
-        )
+        reason = stop.reason if stop else "--train.stop_at_step"
+        how = "" if stop else " without that option"
         onward = f" Repeat the command{how} to go on." if latest and latest.resumable else ""
         log.info("Stopped at step %d: %s.%s", state.step, reason, onward)
         return

@@ -13,16 +13,8 @@ MASKS = (
     *("mask", "masked", "loss_mask", "completion_mask", "assistant_masks"),
     *("train_detail", "training_detail", "train_on_input", "train_on_inputs"),
 )
-LABELS = (
-    "label",
-    "kto_tag",
-    "desirable",
-    "thumbs_up",
-    "correct",
-    "is_correct",
-    "chosen",
-    "accepted",
-)
+VERDICTS = ("desirable", "thumbs_up", "correct", "is_correct", "chosen", "accepted")
+LABELS = ("label", "kto_tag", *VERDICTS)
 
 
 def is_scored(message: Row, name: str) -> bool:

@@ -4,18 +4,19 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 
 import xxhash
 
 from config.errors import UserError
+from config.files import checksum
 from data.records.controls import refuse_ignored_controls
-from data.records.fields import Mark, Row, is_blank
+from data.records.fields import Mark, Row, read_rows
 from data.records.messages import Conversation
 from data.records.pairs import Replies, is_pair
-from data.records.readers import Record, is_running_text, read_blocks, read_records
+from data.records.readers import is_running_text, read_blocks
 from data.records.rows import Columns
 from data.records.schemas import CHATS_OR_TEXT, RecordKind
 from data.records.sources import Source
@@ -74,9 +75,8 @@ class Corpus:
         return any(not isinstance(item.content, Piece) for item in firsts)
 
     def starts_with_pair(self) -> bool:
-        first = [] if is_running_text(self.files[0]) else islice(read_records(self.files[0]), 1)
-        rows = (Row(record.columns, self.columns.ignored) for record in first)
-        return not self.columns.shape and any(map(is_pair, rows))
+        pairs = read_rows(self.files[0], self.columns.ignored, lambda row, _: is_pair(row))
+        return not (self.columns.shape or is_running_text(self.files[0])) and next(pairs, False)
 
     @cached_property
     def content_hash(self) -> str:
@@ -85,10 +85,7 @@ class Corpus:
         for source in self.files:
             digest.update("".join(source.suffixes[-2:]).encode())
             for path in sorted(source.glob("data-*.arrow")) if source.is_dir() else [source]:
-                digest.update(f"{path.stat().st_size} bytes".encode())
-                with path.open("rb") as file:
-                    while block := file.read(2**22):
-                        digest.update(block)
+                digest.update(checksum(path).encode())
         return digest.hexdigest()
 
 
@@ -99,34 +96,20 @@ def _read(file: Path, index: int, corpus: Corpus) -> Iterator[Item]:
         for piece in _pieces(read_blocks(file)):
             yield Item(piece, index, str(file), None, len(piece.text), set())
         return
-    for record in read_records(file):
-        try:
-            yield from _items_of(record, index, corpus)
-        except UserError as error:
-            raise UserError(f"{record.where}: {error}") from error
-        except UnicodeEncodeError as error:
-            half = ascii(error.object[error.start])
-            raise UserError(f"{record.where} has {half}, which is half a character") from error
+    for items in read_rows(file, corpus.columns.ignored, partial(_items_of, corpus, index)):
+        yield from items
 
 
-def _items_of(record: Record, file: int, corpus: Corpus) -> Iterator[Item]:
-    if all(is_blank(value) for _, value in record.columns):
-        return
-    row = Row(record.columns, corpus.columns.ignored)
+def _items_of(corpus: Corpus, file: int, row: Row, where: str) -> Iterable[Item]:
     content = corpus.kind.read(row, corpus.columns)
     refuse_ignored_controls(row, not isinstance(content, str), corpus.for_training)
     spelled = content if isinstance(content, str) else _spell(content)
     digest, marks = xxhash.xxh3_64_intdigest(spelled.encode()), row.all_marks()
     if isinstance(content, str):
-        yield from (
-            Item(p, file, record.where, digest, len(p.text), marks) for p in _pieces([content])
-        )
-    elif len(spelled) > MAX_CHAT_CHARS:
-        raise UserError(
-            f"the record has {len(spelled):,} characters; a chat may have {MAX_CHAT_CHARS:,}"
-        )
-    else:
-        yield Item(content, file, record.where, digest, len(spelled), marks)
+        return (Item(p, file, where, digest, len(p.text), marks) for p in _pieces([content]))
+    if len(spelled) > MAX_CHAT_CHARS:
+        raise UserError(f"it has {len(spelled):,} characters; a chat may have {MAX_CHAT_CHARS:,}")
+    return [Item(content, file, where, digest, len(spelled), marks)]
 
 
 def _spell(content: Conversation | Replies | list[str]) -> str:
@@ -134,9 +117,8 @@ def _spell(content: Conversation | Replies | list[str]) -> str:
         return "".join(map(_spell, content.sides))
     if isinstance(content, list):
         return "\0".join(content)
-    return json.dumps(
-        [content.messages, content.tools, content.trained], ensure_ascii=False, default=str
-    )
+    parts = [content.messages, content.tools, content.trained]
+    return json.dumps(parts, ensure_ascii=False, default=str)
 
 
 def _pieces(blocks: Iterable[str]) -> Iterator[Piece]:

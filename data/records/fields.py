@@ -3,14 +3,16 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from enum import StrEnum
 from functools import lru_cache
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from config.errors import UserError
-from data.records.readers import Spelled
+from data.records.readers import Spelled, read_records
 
+T = TypeVar("T")
 USED, IGNORED, NOTED = "used", "ignored", "noted"
 Mark = tuple[str, str]  # One of those three, and a field's name or a note.
 IN_MESSAGE = "messages[]."
@@ -121,3 +123,16 @@ class Row:
         own = (n for n, v in self.values.items() if n not in self._taken and not is_blank(v))
         ignored = {(IGNORED, self.prefix + name) for name in own}
         return self.marks.union(ignored, *(row.all_marks() for row in self.inner))
+
+
+def read_rows(file: Path, ignore: Collection[str], read: Callable[[Row, str], T]) -> Iterator[T]:
+    """What `read` makes of each record that is not empty, and of its place."""
+    for where, columns in read_records(file):
+        try:
+            if not all(is_blank(value) for _, value in columns):
+                yield read(Row(columns, ignore), where)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from error
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            raise UserError(f"{where} has {half}, which is half a character") from error

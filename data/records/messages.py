@@ -43,9 +43,7 @@ def structured(value: Any, name: str) -> Any:
         value = _parsed(value, name)
     level = [value]
     for _ in range(MAX_NESTING):
-        nested = (
-            v.values() if isinstance(v, dict) else v for v in level if type(v) in (list, dict)
-        )
+        nested = (v.values() if type(v) is dict else v for v in level if type(v) in (list, dict))
         if not (level := [inner for values in nested for inner in values]):
             return value
     raise UserError(f"{name} is nested more than {MAX_NESTING} deep")
@@ -71,11 +69,8 @@ def read_turns(row: Row, value: Any, name: str, reasoning: str | None = None) ->
         else:
             messages.append(message)
     for index, message in enumerate(messages):
-        if (
-            message["role"] == "assistant"
-            and is_blank(message["content"])
-            and "tool_calls" not in message
-        ):
+        is_empty = is_blank(message["content"]) and "tool_calls" not in message
+        if is_empty and message["role"] == "assistant":
             raise UserError(f"{name}[{index}] is a reply with no text")
     return messages
 

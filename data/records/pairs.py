@@ -7,21 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from config.errors import UserError
+from data.records import rows
 from data.records.fields import Row, as_text, plain_name
 from data.records.messages import Conversation, Message, read_turns, structured
-from data.records.rows import (
-    CONTEXTS,
-    MESSAGES,
-    PROMPTS,
-    RESPONSES,
-    SYSTEMS,
-    Columns,
-    conversation_of,
-    prompt_turns,
-    refuse_formatted,
-    reply_turns,
-    unpack_messages,
-)
+from data.records.rows import MESSAGES, PROMPTS, RESPONSES, Columns, conversation_of
 
 KINDS = ("response", "completion", "answer", "output", "messages")
 SIDES = (
@@ -56,9 +45,7 @@ def is_pair(row: Row) -> bool:
 def read_pair(row: Row, named: Columns) -> Replies:
     there = [sides for sides in SIDES if all(side in row for side in sides)]
     if not there:
-        raise UserError(
-            f"a preference pair needs chosen and rejected; the columns are {list(row.values)}"
-        )
+        raise UserError(f"a pair needs chosen and rejected; the columns are {list(row.values)}")
     sides = max(there, key=lambda sides: all(map(row.find, sides)))
     if isinstance(row.values.get("input"), dict):  # OpenAI's form.
         row.values |= {plain_name(name): v for name, v in row.values.pop("input").items()}
@@ -69,8 +56,8 @@ def read_pair(row: Row, named: Columns) -> Replies:
     for name in filter(row.find, filter(None, (column, *sides))):
         if name in (*MESSAGES, named.messages):
             row.values[name] = structured(row.values[name], name)
-        unpack_messages(row, name)
-    replies = [reply_turns(row, side, named) for side in sides]
+        rows.unpack_messages(row, name)
+    replies = [rows.reply_turns(row, side, named) for side in sides]
     if not column and not any(isinstance(row.values[side], list | dict) for side in sides):
         return _text_pair(row, sides)
     turns = _with_prompt(row, column, sides, replies)
@@ -95,8 +82,8 @@ def _with_prompt(
             row.take(column)
         return replies
     if column:
-        refuse_formatted(row, column, sides[0])
-        prompt = prompt_turns(row, column)
+        rows.refuse_formatted(row, column, sides[0])
+        prompt = rows.prompt_turns(row, column)
     else:
         prompt = replies[whole.index(True)] if any(whole) else []
     if prompt and prompt[-1]["role"] == "assistant":
@@ -133,7 +120,7 @@ def _text_pair(row: Row, sides: tuple[str, str]) -> Replies:
     texts = [as_text(row.take(side), side) for side in sides]
     words = re.match(r".*\S(?=\s)", os.path.commonprefix(texts), re.DOTALL)
     others = [name for _, name, value in row.untaken() if isinstance(value, str)]
-    if {*others} & {*SYSTEMS, *CONTEXTS} or (others and not words):
+    if {*others} & {*rows.SYSTEMS, *rows.CONTEXTS} or (others and not words):
         raise UserError(f"which of {others} is the prompt? Name it with --data.prompt_field")
     cut = words.end() if words else 0
     return Replies([[text[:cut], text[cut:]] for text in texts])

@@ -1,20 +1,14 @@
 """A file of prompts: one on each line of a text file, or one in each record."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from config.errors import UserError
-from data.records.fields import Row, is_blank
+from data.records.fields import Row, read_rows
 from data.records.messages import Message, read_turns
-from data.records.readers import (
-    FORMATS,
-    Record,
-    format_of,
-    is_running_text,
-    read_blocks,
-    read_records,
-)
+from data.records.readers import FORMATS, format_of, is_running_text, read_blocks
 from data.records.rows import MESSAGES, PROMPTS, Columns, prompt_turns, with_system
 
 
@@ -31,8 +25,8 @@ def read_prompts(name: str, named: Columns) -> list[Prompt]:
     path = Path(name).expanduser()
     if not path.is_file() or not format_of(path):
         raise UserError(f"--prompts {name} must be a file that ends in {', '.join(FORMATS)}")
-    prompts = list(_lines(path) if is_running_text(path) else _records(path, named))
-    if not prompts:
+    records = read_rows(path, named.ignored, partial(_prompt, named))
+    if not (prompts := list(_lines(path) if is_running_text(path) else records)):
         raise UserError(f"--prompts {name} is empty")
     return prompts
 
@@ -43,24 +37,14 @@ def _lines(path: Path) -> Iterator[Prompt]:
             yield Prompt.of(f"{path}, line {number}", line)
 
 
-def _records(path: Path, named: Columns) -> Iterator[Prompt]:
-    for record in read_records(path):
-        if not all(is_blank(value) for _, value in record.columns):
-            try:
-                messages = _messages(record, named)
-            except UserError as error:
-                raise UserError(f"{record.where}: {error}") from error
-            yield Prompt(record.where, messages)
-
-
-def _messages(record: Record, named: Columns) -> list[Message]:
+def _prompt(named: Columns, row: Row, where: str) -> Prompt:
     """A record may hold the answer too, as training data does. That is left out."""
-    row, column = Row(record.columns, named.ignored), named.prompt or named.messages or named.text
+    column = named.prompt or named.messages or named.text
     usual = [name for name in (*MESSAGES, *PROMPTS) if name in row] or ["text", "input"]
     found = [name for name in ([column] if column else usual) if name in row]
     if len(found) != 1:
         raise UserError(
-            f"the columns are {', '.join(repr(name[:40]) for name, _ in record.columns[:30])}; "
+            f"the columns are {', '.join(repr(name[:40]) for name in row.header[:30])}; "
             "name the prompt's with --data.prompt_field. "
             "In a table, the first line must be the header"
         )
@@ -73,4 +57,4 @@ def _messages(record: Record, named: Columns) -> list[Message]:
         turns.pop()
     if not turns:
         raise UserError(f"{found[0]} has no message to answer")
-    return turns
+    return Prompt(where, turns)

@@ -186,9 +186,7 @@ def _table_records(path: Path) -> Iterator[Record]:
                 yield Record(where, list(zip(header, row, strict=False)))
                 line, found, taken[:] = header_line + rows.line_num, True, []
         except csv.Error as error:
-            raise UserError(
-                f"{path}, line {line} has broken quotes, or is huge: {error}"
-            ) from error
+            raise UserError(f"{path}, line {line} has broken quotes or is huge: {error}") from error
         if first and not found:
             raise UserError(f"{path}, line {header_line} is read as the header, and no row follows")
 
@@ -208,9 +206,7 @@ def _refuse_merged_rows(where: str, lines: list[str], cells: int) -> None:
 def _arrow_records(path: Path) -> Iterator[Record]:
     try:
         if path.is_dir():
-            batches = (
-                table for table in datasets.load_from_disk(path).with_format("arrow").iter(256)
-            )
+            batches = datasets.load_from_disk(path).with_format("arrow").iter(256)
         else:
             batches = pyarrow.parquet.ParquetFile(path, pre_buffer=False).iter_batches(256)
         rows = (row for batch in batches for row in batch.to_pylist())

@@ -3,19 +3,13 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import cycle
 
 from config.arguments import DataArguments
 from config.errors import UserError
+from data.records import messages
 from data.records.fields import Note, Row, as_text, is_blank, plain_name
-from data.records.messages import (
-    ROLES,
-    Conversation,
-    Message,
-    build_conversation,
-    read_tools,
-    read_turns,
-    structured,
-)
+from data.records.messages import Conversation, Message, build_conversation, read_turns, structured
 
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "question", "instruction", "query")
@@ -23,7 +17,9 @@ RESPONSES = ("completion", "response", "answer", "output")
 CONTEXTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt", "system_message")
 LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
-NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.I)
+NAMES_A_ROLE = re.compile(
+    rf"""["'](role|from)["']\s*:\s*["']({"|".join(messages.ROLES)})["']""", re.I
+)
 # How the common chat templates open a user's turn, and a reply.
 OPENS_CHAT = re.compile(
     r"\s*(<s>|<bos>|<\|begin_of_text\|>|<｜begin▁of▁sentence｜>)?\s*(<\|im_start\|>|\[INST\]|"
@@ -80,10 +76,7 @@ def unpack_messages(row: Row, name: str) -> None:
             raise
         return
     turns = value if isinstance(value, list) else [value]
-    if all(
-        isinstance(turn, dict) and turn.keys() & {"content", "value", "tool_calls"}
-        for turn in turns
-    ):
+    if all(isinstance(t, dict) and t.keys() & {"content", "value", "tool_calls"} for t in turns):
         row.values[name] = turns
         row.note(Note.UNPACKED)
 
@@ -135,16 +128,13 @@ def with_system(row: Row, turns: list[Message], named: Columns) -> list[Message]
 
 
 def conversation_of(row: Row, turns: list[Message], named: Columns) -> Conversation:
-    tools = read_tools(row.take("tools", "functions"))
+    tools = messages.read_tools(row.take("tools", "functions"))
     return build_conversation([dict(turn) for turn in with_system(row, turns, named)], tools)
 
 
 def _history_turns(row: Row) -> list[Message]:
     pairs = [] if is_blank(value := row.take("history")) else structured(value, "history")
     if isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs):
-        pairs = [
-            {"role": role, "content": text}
-            for pair in pairs
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
+        roles = cycle(("user", "assistant"))
+        pairs = [{"role": next(roles), "content": text} for pair in pairs for text in pair]
     return read_turns(row, pairs, "history")

@@ -5,25 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from config.errors import UserError
+from data.records import rows
 from data.records.fields import Note, Row, as_text, plain_name
-from data.records.messages import (
-    Conversation,
-    build_conversation,
-    read_turns,
-    take_reasoning,
-)
+from data.records.messages import Conversation, build_conversation, read_turns, take_reasoning
 from data.records.pairs import Replies, is_pair, read_pair
-from data.records.rows import (
-    MESSAGES,
-    PROMPTS,
-    RESPONSES,
-    Columns,
-    conversation_of,
-    prompt_turns,
-    refuse_formatted,
-    reply_turns,
-    with_system,
-)
+from data.records.rows import MESSAGES, PROMPTS, RESPONSES, Columns, conversation_of
 
 FIELD_OPTIONS = (
     "--data.text_field, --data.messages_field, or --data.prompt_field with --data.response_field"
@@ -97,12 +83,12 @@ def _read_chat(row: Row, found: Columns, named: Columns) -> Conversation:
         turns = read_turns(row, row.take(found.messages), found.messages, named.reasoning)
         return conversation_of(row, turns, named)
     assert found.prompt and found.response
-    refuse_formatted(row, found.prompt, found.response)
+    rows.refuse_formatted(row, found.prompt, found.response)
     # Two named columns are the whole exchange. Only Alpaca's instruction is incomplete by itself.
     alone = bool(named.prompt and named.response) and found.prompt != "instruction"
     spoken_for = (found.response, named.system, named.reasoning)
-    turns = prompt_turns(row, found.prompt, spoken_for, alone)
-    turns += reply_turns(row, found.response, named)
+    turns = rows.prompt_turns(row, found.prompt, spoken_for, alone)
+    turns += rows.reply_turns(row, found.response, named)
     if alone:
-        return build_conversation(with_system(row, turns, named), None)
+        return build_conversation(rows.with_system(row, turns, named), None)
     return conversation_of(row, turns, named)

@@ -45,9 +45,8 @@ class Selection:
 
     @property
     def wanted(self) -> tuple[str, ...]:
-        return (
-            (self.split,) if self.split else TRAIN_SPLITS if self.role == "train" else EVAL_SPLITS
-        )
+        usual = TRAIN_SPLITS if self.role == "train" else EVAL_SPLITS
+        return (self.split,) if self.split else usual
 
     def choose(self, source: str, splits: list[str]) -> str:
         for name in self.wanted:

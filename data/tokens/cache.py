@@ -4,7 +4,6 @@ import ast
 import inspect
 import json
 import os
-from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ import datasets
 import pyarrow as pa
 import tokenizers
 import xxhash
+from more_itertools import constrained_batches
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerFast
 
@@ -25,22 +25,12 @@ from data.tokens.tally import Tally
 from data.tokens.workers import encode_all
 
 WRITE_TOKENS = 2**19
-SCHEMA = pa.schema(
-    {
-        "ids": pa.list_(pa.int32()),
-        "length": pa.int32(),
-        "spans": pa.list_(pa.int32()),
-        "rejected_at": pa.int32(),
-        "label": pa.bool_(),
-        "checksum": pa.uint64(),
-        "digest": pa.uint64(),
-        "opens_record": pa.bool_(),
-        "running_text": pa.bool_(),
-        "file": pa.int32(),
-        "place": pa.string(),
-        "scored": pa.int32(),
-    }
-)
+TYPES = {
+    **dict.fromkeys(("ids", "spans"), pa.list_(pa.int32())),
+    **dict.fromkeys(("label", "opens_record", "running_text"), pa.bool_()),
+    **{"checksum": pa.uint64(), "digest": pa.uint64(), "place": pa.string()},
+}
+SCHEMA = pa.schema({name: TYPES.get(name, pa.int32()) for name in (*Example._fields, "scored")})
 
 
 def tokenize(
@@ -81,39 +71,18 @@ def _write(folder: Path, corpus: Corpus, encoder: Encoder, seq_len: int) -> None
     tally = Tally()
     others = f" and {len(corpus.files) - 1:,} more files" if len(corpus.files) > 1 else ""
     log.info("Tokenizing %s%s", corpus.files[0].name, others)
+    few = corpus.max_records is not None and corpus.max_records <= 10_000
+    # A log file gets a line now and then, not a bar.
+    style = {"delay": 1} if os.isatty(2) else {"delay": 30, "mininterval": 30, "maxinterval": 60}
     with (
-        closing(encode_all(corpus.items(), encoder, _is_few(corpus))) as encoded,
+        closing(encode_all(corpus.items(), encoder, few)) as encoded,
         open(folder / "examples.arrow", "wb") as file,
         pa.ipc.new_stream(file, SCHEMA) as writer,
-        tqdm(unit=" tokens", unit_scale=True, leave=False, **_progress_style()) as progress,
+        tqdm(unit=" tokens", unit_scale=True, leave=False, **style) as progress,
     ):
-        for group in _groups(fit_to_length(encoded, seq_len, corpus.max_records, tally)):
-            writer.write_batch(_as_batch(group))
+        examples = fit_to_length(encoded, seq_len, corpus.max_records, tally)
+        for group in constrained_batches(examples, WRITE_TOKENS, None, lambda e: e.length, False):
+            columns = [*map(list, zip(*group, strict=True)), [example.scored for example in group]]
+            writer.write_batch(pa.record_batch(columns, schema=SCHEMA))
             progress.update(sum(example.length for example in group))
     (folder / "counts.json").write_text(json.dumps(tally.as_json()))
-
-
-def _is_few(corpus: Corpus) -> bool:
-    return corpus.max_records is not None and corpus.max_records <= 10_000
-
-
-def _progress_style() -> dict[str, float]:
-    """A log file gets a line now and then, not a bar."""
-    return {"delay": 1} if os.isatty(2) else {"delay": 30, "mininterval": 30, "maxinterval": 60}
-
-
-def _groups(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    group: list[Example] = []
-    tokens = 0
-    for example in examples:
-        group.append(example)
-        if (tokens := tokens + example.length) >= WRITE_TOKENS:
-            yield group
-            group, tokens = [], 0
-    if group:
-        yield group
-
-
-def _as_batch(group: list[Example]) -> pa.RecordBatch:
-    columns = [*map(list, zip(*group, strict=True)), [example.scored for example in group]]
-    return pa.record_batch(columns, schema=SCHEMA)

@@ -48,18 +48,11 @@ def prepare_tokenizer(tokenizer: PreTrainedTokenizerFast, args: DataArguments, c
 
 
 def render(
-    tokenizer: PreTrainedTokenizerFast,
-    messages: list[Message],
-    tools: Any = None,
-    ask: bool = False,
+    tokenizer: PreTrainedTokenizerFast, chat: list[Message], tools: Any = None, ask: bool = False
 ) -> str:
-    """The messages as text; with `ask`, followed by the opening of a reply."""
+    """The chat as text; with `ask`, followed by the opening of a reply."""
     try:
-        return str(
-            tokenizer.apply_chat_template(
-                messages, tools, add_generation_prompt=ask, tokenize=False
-            )
-        )
+        return tokenizer.apply_chat_template(chat, tools, add_generation_prompt=ask, tokenize=False)
     except (TemplateError, TypeError, ValueError) as error:
         raise UserError(
             f"the chat template fails: {first_line(error)} (--data.chat_template takes another)"

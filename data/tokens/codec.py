@@ -43,15 +43,11 @@ class Codec:
         self._ending = re.compile(rf"(?:{secret}\d+\ufdd1|.)\Z", re.DOTALL)
 
         self.backend.encode_special_tokens = True
-        self.backend.add_tokens([AddedToken(self._seam, normalized=False)])
-        self.backend.add_tokens(
-            [
-                AddedToken(
-                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
-                )
-                for t in special.values()
-            ]
-        )
+        aliases = [AddedToken(self._seam, normalized=False)]
+        for token in special.values():
+            edges = {"lstrip": token.lstrip, "rstrip": token.rstrip}
+            aliases.append(AddedToken(self._aliases[token.content], normalized=False, **edges))
+        self.backend.add_tokens(aliases)
         self._real_ids = np.arange(max(self.backend.get_vocab().values()) + 1, dtype=np.int32)
         for index, token in special.items():
             self._real_ids[self.backend.token_to_id(self._aliases[token.content])] = index
@@ -63,7 +59,7 @@ class Codec:
     def without_stop(self, reply: str, end_of_turn: str | None = None) -> str:
         """A reply less the stop tokens that close it, unless nothing else would be left."""
         stops = [
-            s for s in (end_of_turn, *self._stops) if s and (s != "</s>" or "<s>" not in reply)
+            s for s in (end_of_turn, *self._stops) if s and not (s == "</s>" and "<s>" in reply)
         ]
         while stop := next(filter(reply.rstrip().endswith, stops), None):
             if not (rest := reply.rstrip().removesuffix(stop)).strip():
@@ -85,9 +81,8 @@ class Codec:
 
     def activate(self, text: str) -> str:
         """Make the unguarded spellings count as special tokens."""
-        return self._spellings.sub(lambda found: self._aliases[found[0]], text).replace(
-            self._guard, ""
-        )
+        aliased = self._spellings.sub(lambda found: self._aliases[found[0]], text)
+        return aliased.replace(self._guard, "")
 
     def encode(self, texts: Sequence[str], before: Sequence[str]) -> list[Ids]:
         """Each text as it is tokenized after its `before`, but never merged with that.
@@ -105,6 +100,4 @@ class Codec:
         return encoded
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        return [
-            found.ids for found in self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        ]
+        return [e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)]

@@ -37,9 +37,7 @@ class Encoder:
             return Encoded([[self._encode_piece(item.content, marks)]], marks)
         try:
             if isinstance(item.content, Replies):
-                return Encoded(
-                    [self._encode_side(side, marks) for side in item.content.sides], marks
-                )
+                return Encoded([self._encode_side(s, marks) for s in item.content.sides], marks)
             written = self.chats.write(item.content, marks)
         except UserError as error:
             raise UserError(f"{item.where}: {error}") from error
@@ -54,10 +52,8 @@ class Encoder:
     def _encode_side(self, side: Conversation | list[str], marks: set[Mark]) -> list[Ids]:
         if isinstance(side, list):
             prompt, reply = side
-            if (
-                not self.special_tokens_in_text
-                and (reply := self.codec.without_stop(reply)) != side[1]
-            ):
+            reply = reply if self.special_tokens_in_text else self.codec.without_stop(reply)
+            if reply != side[1]:
                 marks.add((NOTED, Note.CLOSING_STOP))
             if not self.special_tokens_in_text and self.codec.spells_special(prompt):
                 marks.add((NOTED, Note.SPELLED_IN_TEXT))

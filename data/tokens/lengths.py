@@ -44,15 +44,12 @@ def fit_to_length(
         tally.add((item.marks | marks) - marked, item.file, place)
         rejected_at, label = 0, None
         if isinstance(item.content, Replies):
-            rejected_at, label = (
-                sum(map(len, sequences[0])) * (len(sequences) > 1),
-                item.content.label,
-            )
+            rejected_at = sum(map(len, sequences[0])) if len(sequences) > 1 else 0
+            label = item.content.label
             parts, ends = _join_sides(sequences, seq_len, counts), True
         elif isinstance(item.content, Piece):
-            parts, carried = _windows(
-                np.concatenate([carried, sequences[0][0]]), seq_len, item.content
-            )
+            text = np.concatenate([carried, sequences[0][0]])
+            parts, carried = _windows(text, seq_len, item.content)
             ends = item.content.last
         else:
             cuts = (_cut(segments, seq_len, counts) for segments in sequences)
@@ -88,9 +85,8 @@ def _cut(segments: list[Ids], seq_len: int, counts: Counter[str]) -> tuple[Ids, 
     """Keep a conversation's start. It is dropped if no token of a reply is within the limit."""
     *ends, _ = accumulate(map(len, segments))
     replies = zip(ends[::2], ends[1::2], strict=True)
-    spans = [
-        e for start, end in replies if start < seq_len for e in (max(start, 1), min(end, seq_len))
-    ]
+    begun = ((max(start, 1), min(end, seq_len)) for start, end in replies if start < seq_len)
+    spans = [edge for span in begun for edge in span]
     counts["longest"] = max(counts["longest"], ends[-1])
     if not spans:
         counts["dropped"] += 1

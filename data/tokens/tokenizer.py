@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers.trainers import BpeTrainer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from config.errors import UserError, first_line
@@ -79,10 +80,9 @@ def check_extends(tokenizer: PreTrainedTokenizerFast, own: PreTrainedTokenizerFa
 
 def _wrap(backend: Tokenizer, bos: str, eos: str) -> PreTrainedTokenizerFast:
     backend.add_special_tokens([bos, eos])
+    opening = [(bos, backend.token_to_id(bos))]
     backend.post_processor = processors.TemplateProcessing(
-        single=f"{bos} $A",
-        pair=f"{bos} $A {bos} $B",
-        special_tokens=[(bos, backend.token_to_id(bos))],
+        f"{bos} $A", f"{bos} $A {bos} $B", opening
     )
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=bos, eos_token=eos, pad_token=eos
@@ -112,11 +112,8 @@ def _trained_bpe(name: str, size: int, corpus: Corpus | None) -> Tokenizer:
     def write(folder: Path) -> None:
         log.info("Training a tokenizer of %s tokens", size)
         backend = _byte_level(models.BPE(), split_words=True)
-        trainer = trainers.BpeTrainer(
-            vocab_size=size - 2,
-            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-            show_progress=False,
-        )
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        trainer = BpeTrainer(vocab_size=size - 2, initial_alphabet=alphabet, show_progress=False)
         backend.train_from_iterator(_sample(corpus), trainer)
         (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
 
@@ -153,18 +150,11 @@ def _from_sentencepiece(path: Path) -> PreTrainedTokenizerFast:
     merges = [(left, right) for left, right in halves if left in ids and right in ids]
 
     unknown = original.id_to_piece(original.unk_id())
-    backend = Tokenizer(
-        models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    )
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ]
-    )
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
     backend.add_special_tokens(controls)
     bos, eos = original.bos_id(), original.eos_id()
     if min(bos, eos) < 0 or backend.encode(PROBE).ids != original.encode(PROBE):

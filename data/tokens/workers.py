@@ -5,11 +5,12 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
 
 import psutil
+from more_itertools import constrained_batches
 
 from config.errors import UserError
 from data.records.corpus import Item
@@ -28,7 +29,7 @@ def encode_all(
     items: Iterable[Item], encoder: Encoder, few: bool
 ) -> Generator[tuple[Item, Encoded]]:
     """With `few`, nothing is read ahead, so a fault beyond the records that are used is not met."""
-    jobs = _jobs(items)
+    jobs = constrained_batches(items, JOB_CHARS, get_len=lambda i: i.characters, strict=False)
     opening = [] if few else list(islice(jobs, 2))
     if len(opening) < 2:
         yield from ((item, encoder.encode(item)) for item in chain(items if few else [], *opening))
@@ -36,7 +37,7 @@ def encode_all(
     # Processes, not the tokenizer's threads, because chat templates run in Python.
     cores, fork = usable_cores(), multiprocessing.get_context("fork")
     with ProcessPoolExecutor(cores, fork, _start_worker, (encoder,)) as pool:
-        waiting: deque[tuple[list[Item], Future[list[Encoded] | UserError]]] = deque()
+        waiting: deque[tuple[Sequence[Item], Future[list[Encoded] | UserError]]] = deque()
         for job in chain(opening, jobs, [None]):
             if job:
                 waiting.append((job, pool.submit(_encode, job)))
@@ -45,18 +46,6 @@ def encode_all(
                 if isinstance(result := future.result(), UserError):
                     raise result
                 yield from zip(done, result, strict=True)
-
-
-def _jobs(items: Iterable[Item]) -> Iterator[list[Item]]:
-    job: list[Item] = []
-    size = 0
-    for item in items:
-        job.append(item)
-        if (size := size + item.characters) >= JOB_CHARS:
-            yield job
-            job, size = [], 0
-    if job:
-        yield job
 
 
 def _start_worker(encoder: Encoder) -> None:
@@ -73,7 +62,7 @@ def _start_worker(encoder: Encoder) -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
-def _encode(job: list[Item]) -> list[Encoded] | UserError:
+def _encode(job: Sequence[Item]) -> list[Encoded] | UserError:
     try:
         return [_encoder.encode(item) for item in job]
     except UserError as error:

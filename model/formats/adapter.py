@@ -16,20 +16,14 @@ from model.formats.config_json import read_config
 from model.formats.source import ModelFiles, ModelSource
 from model.formats.tensors import StoredTensors
 from model.lora import LINEAR_LAYERS, lora_targets, peft_config
-from model.weights import EMBEDDING, HEAD, Stored, empty_model
+from model.weights import EMBEDDING, HEAD, Stored, shapes_of
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_FILE, BASE_FOLDER = "base.json", "base"
 PREFIX = "base_model.model."
 # Variants that a plain merge would get wrong.
-VARIANTS = (
-    "use_dora",
-    "use_rslora",
-    "rank_pattern",
-    "alpha_pattern",
-    "layer_replication",
-    "alora_invocation_tokens",
-)
+PER_LAYER = ("rank_pattern", "alpha_pattern", "layer_replication")
+VARIANTS = ("use_dora", "use_rslora", "alora_invocation_tokens", *PER_LAYER)
 
 
 @dataclass(frozen=True)
@@ -47,11 +41,8 @@ class Adapted:
         a, b = (_key(name).replace(".weight", f".lora_{half}.weight") for half in "AB")
         if self.scale is None or a not in self.adapter:
             return self.base(name)
-        return (
-            self.base(name)
-            .float()
-            .addmm(self.adapter(b).float(), self.adapter(a).float(), alpha=self.scale)
-        )
+        base, left, right = (x.float() for x in (self.base(name), self.adapter(b), self.adapter(a)))
+        return base.addmm(left, right, alpha=self.scale)
 
     def fingerprint(self) -> str:
         return self.base.fingerprint() + self.adapter.fingerprint()
@@ -97,11 +88,9 @@ class AdapterSource(ModelSource):
                 f"{self.base.name}, the base of the adapter {self.name}, is damaged or was "
                 "changed: it fails its checksum. Give a sound copy with --model.base"
             )
-        shapes = {name: tuple(p.shape) for name, p in empty_model(self.config).named_parameters()}
+        shapes = {name: tuple(shape) for name, shape in shapes_of(self.config).items()}
         shapes.setdefault(HEAD, shapes[EMBEDDING])
-        for name in [
-            name for name in shapes if name.removesuffix(".weight").endswith(LINEAR_LAYERS)
-        ]:
+        for name in [n for n in shapes if n.removesuffix(".weight").endswith(LINEAR_LAYERS)]:
             (rows, columns), rank = shapes[name], self._peft["r"]
             shapes[name.replace(".weight", ".lora_A.weight")] = rank, columns
             shapes[name.replace(".weight", ".lora_B.weight")] = rows, rank
@@ -136,11 +125,8 @@ class AdapterSource(ModelSource):
             kind = variants[0] if variants else self._peft.get("peft_type")
             raise UserError(f"the adapter {self.name} uses {kind}; only plain LoRA is supported")
         beside = Path(self.name).resolve().parent / BASE_FOLDER
-        recorded = (
-            str(beside)
-            if ours.get("in_run") and beside.is_dir()
-            else self._peft.get("base_model_name_or_path")
-        )
+        in_run = ours.get("in_run") and beside.is_dir()
+        recorded = str(beside) if in_run else self._peft.get("base_model_name_or_path")
         try:
             self.base = self._open_base(args.base or recorded or "")
         except UserError as error:

@@ -26,12 +26,7 @@ ROPE_FACTORS = "rope_freqs.weight"
 
 
 def write_gguf(
-    path: Path,
-    name: str,
-    config: LlamaConfig,
-    stored: Stored,
-    vocabulary: GgufVocabulary,
-    dtype: str,
+    path: Path, name: str, config: LlamaConfig, stored: Stored, tokens: GgufVocabulary, dtype: str
 ) -> None:
     config.refuse_beyond_llama("--format gguf")
     writer, (matrix_type, file_type) = gguf.GGUFWriter(path, "llama"), TYPES[dtype]
@@ -39,12 +34,10 @@ def write_gguf(
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config)
-    vocabulary.add_to(writer, config.vocab_size)
+    tokens.add_to(writer, config.vocab_size)
 
-    shapes, names = (
-        shapes_of(config),
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.n_layers),
-    )
+    shapes = shapes_of(config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.n_layers)
     if config.rope_scaling.get("rope_type") == "llama3":
         shapes[ROPE_FACTORS] = torch.Size([config.head_dim // 2])
     types = {ours: _type_for(shape, matrix_type) for ours, shape in shapes.items()}
@@ -59,11 +52,8 @@ def write_gguf(
         writer.write_ti_data_to_file()
         for ours in shapes:
             values = _tensor(ours, config, stored).float()
-            if (
-                not (values.half() if types[ours] in (Type.F16, Type.Q8_0) else values)
-                .isfinite()
-                .all()
-            ):
+            rounded = values.half() if types[ours] in (Type.F16, Type.Q8_0) else values
+            if not rounded.isfinite().all():
                 raise UserError(f"{ours} has values that {dtype} cannot hold; use --dtype bf16")
             writer.write_tensor_data(gguf.quantize(values.numpy(), types[ours]))
     finally:

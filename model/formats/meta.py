@@ -74,9 +74,7 @@ class MetaTensors(StoredTensors):
                 raise UserError(f"{files[0]} holds {key}, for which no split axis is known")
             # LLaMA 1 and 2 cut the embeddings by width, and LLaMA 3 by tokens.
             axis = 1 if name == EMBEDDING and shape[1] != dim else split_axis(name)
-            whole = (
-                size * len(files) if index == axis else size for index, size in enumerate(shape)
-            )
+            whole = (n * len(files) if index == axis else n for index, n in enumerate(shape))
             self._add(name, whole, partial(self._read, key, axis))
 
     @property
@@ -93,10 +91,6 @@ class MetaTensors(StoredTensors):
 
 
 class MetaSource(ModelSource):
-    @property
-    def is_transformers_folder(self) -> bool:
-        return False
-
     @property
     def tokenizer_name(self) -> str | None:
         if self.files.find("tokenizer.json"):

@@ -73,10 +73,6 @@ class ModelSource:
         self.config.check_agrees(args)
 
     @property
-    def is_transformers_folder(self) -> bool:
-        return not self.is_state_dict
-
-    @property
     def tokenizer_name(self) -> str | None:
         names = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")
         return self.name if any(self.files.find(name) for name in names) else None
@@ -126,9 +122,8 @@ class ModelSource:
         for name in WEIGHT_FILES:
             if whole := self.files.find(name):
                 return StoredTensors([whole], self.name)
-            if shards := sorted(
-                set(self.files.json(f"{name}.index.json").get("weight_map", {}).values())
-            ):
+            index = self.files.json(f"{name}.index.json")
+            if shards := sorted(set(index.get("weight_map", {}).values())):
                 files = {shard: self.files.find(shard) for shard in shards}
                 if missing := [shard for shard, file in files.items() if not file]:
                     raise UserError(f"--model.source {self.name} lacks its shard {missing[0]}")

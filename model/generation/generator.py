@@ -88,8 +88,6 @@ class Generator:
 
     def _text(self, prompt: list[int], tokens: list[int]) -> str:
         # Decoded after the prompt, since SentencePiece drops the space that a text starts with.
-        lead, decode = (
-            [] if self.vocabulary.chats else prompt,
-            self.vocabulary.tokenizer.backend_tokenizer.decode,
-        )
+        lead = [] if self.vocabulary.chats else prompt
+        decode = self.vocabulary.tokenizer.backend_tokenizer.decode
         return decode([*lead, *tokens], False)[len(decode(lead, False)) :]

@@ -41,10 +41,8 @@ class Chart:
 
     def axes(self) -> tuple["Axis", "Axis"]:
         points = [point for curve in self.curves for point in curve.points]
-        steps, values = (
-            [x for x, _ in points] + [m.step for m in self.marks],
-            [y for _, y in points],
-        )
+        steps = [x for x, _ in points] + [mark.step for mark in self.marks]
+        values = [y for _, y in points]
         return Axis(0, max(*steps, 1), LEFT, RIGHT, 1), Axis(min(values), max(values), BOTTOM, TOP)
 
 
@@ -55,9 +53,7 @@ class Axis:
         power = 10 ** math.floor(math.log10(rough))
         gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
         first = math.floor(low / gap)
-        self.ticks = [
-            gap * index for index in range(first, max(math.ceil(high / gap), first + 1) + 1)
-        ]
+        self.ticks = [gap * i for i in range(first, max(math.ceil(high / gap), first + 1) + 1)]
         self.start, self.end = start, end
 
     def __call__(self, value: float) -> float:

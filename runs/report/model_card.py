@@ -2,7 +2,6 @@
 
 import math
 import os
-from typing import Any
 
 import yaml
 
@@ -16,11 +15,7 @@ def model_card(title: str, source: ModelSource, tasks: dict[str, str]) -> str:
     """`tasks` has a few words on each."""
     config, checkpoint = source.config, find_checkpoint(source.name)
     task = "text-classification" if config.reward else "text-generation"
-    header: dict[str, Any] = {
-        "library_name": "transformers",
-        "pipeline_tag": task,
-        "tags": ["llamatrain"],
-    }
+    header = {"library_name": "transformers", "pipeline_tag": task, "tags": ["llamatrain"]}
     facts = {
         "Parameters": f"{sum(map(math.prod, shapes_of(config).values())):,}",
         "Shape": f"width {config.dim}, {config.n_layers} layers, {config.vocab_size:,} tokens",
@@ -38,12 +33,10 @@ def _of_the_run(checkpoint: Checkpoint, tasks: dict[str, str]) -> dict[str, str]
     settings, state = checkpoint.run.settings, checkpoint.state
     base, rank = settings["model.source"], settings["lora.rank"]
     data = [name if _is_on_the_hub(name) else "local files" for name in settings["data.train"]]
+    origin = base and (base if _is_on_the_hub(base) else "a local model")
     facts = {
-        "Started from": (base if _is_on_the_hub(base) else "a local model")
-        if base
-        else "random weights",
-        "Method": tasks[settings["task"]]
-        + (f", with LoRA of rank {rank} merged in" if rank else ""),
+        "Started from": origin or "random weights",
+        "Method": tasks[settings["task"]] + f", with LoRA of rank {rank} merged in" * bool(rank),
         "Data": ", ".join(dict.fromkeys(data)),
         "Training": f"{state.step:,} steps of {settings['train.batch_size']} examples: "
         f"{state.tokens:,} tokens (epochs: {state.epoch:.3g})",

@@ -74,7 +74,7 @@ class MemoryEstimate:
     sizes: Sizes
     steps: int
     batch_size: int
-    muon: bool
+    optimizer: str
 
     def flops(self) -> float:
         lengths, scored, _ = self.sizes
@@ -139,11 +139,11 @@ class MemoryEstimate:
     def moments(self) -> int:
         """AdamW keeps two fp32 values for a weight, and Muon one."""
         matrices = sum(self._numels[name] for name in self.model.trained if ".layers." in name)
-        return 8 * self.trained - (4 * matrices if self.muon else 0)
+        return 8 * self.trained - (4 * matrices if self.optimizer == "muon" else 0)
 
     def _muon_scratch(self, setup: Setup) -> int:
         """Four fp32 copies of the largest batch of like matrices, the gate's and the up's."""
-        trained = self.model.trained if self.muon else ()
+        trained = self.model.trained if self.optimizer == "muon" else ()
         sizes = [self._numels[name] for name in trained if name.endswith(".up_proj.weight")]
         batch = min(2 * sum(sizes), STEP_VALUES if setup.on_disk else BATCH_VALUES)
         return 16 * max([batch, *sizes])
@@ -180,11 +180,8 @@ class MemoryEstimate:
         """The weights that a rank updates on its device; the bytes of its bucket and optimizer."""
         share = 0 if setup.offloads("optimizer") else setup.tensor / setup.ranks
         bucket = min(setup.tensor * setup.size("reduce_bucket_size", 5e8), self.trained)
-        return (
-            share * self.trained,
-            setup.width * bucket,
-            share * (4 * self.trained + self.moments),
-        )
+        optimizer = share * (4 * self.trained + self.moments)
+        return share * self.trained, setup.width * bucket, optimizer
 
     def _activations(self, setup: Setup, tokens: int) -> float:
         config, cpu = self.model.config, setup.device == "cpu"

@@ -60,17 +60,14 @@ def make_plan(
     deepspeed = DeepSpeedFile(args.deepspeed_config) if args.deepspeed_config else None
     zero = deepspeed.tree.get("zero_optimization", {}) if deepspeed else None
     precision = machine.precision(train.precision)
-    setup = Setup(
-        machine.ranks, machine.device, precision, zero, parallel.tensor, parallel.sequence
-    )
+    degrees = parallel.tensor, parallel.sequence
+    setup = Setup(machine.ranks, machine.device, precision, zero, *degrees)
     if earlier and earlier.layout == setup.layout:  # Then a resume is bit-identical.
         keys = ("train.micro_batch_size", "model.activation_checkpointing")
         args = args.with_settings(
-            {key: earlier.settings[key] for key in keys if args.settings()[key] is None}
+            {k: earlier.settings[k] for k in keys if args.settings()[k] is None}
         )
-    estimate = MemoryEstimate(
-        model, sizes, rates.steps, train.batch_size, args.optim.name == "muon"
-    )
+    estimate = MemoryEstimate(model, sizes, rates.steps, train.batch_size, args.optim.name)
     setup = fit(args, estimate, setup, machine.memory)
     for note in shortfalls(estimate, setup, machine.memory):
         log.warning("%s", note)

@@ -75,6 +75,5 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     if device.type != "cuda" or precision == "fp32":
         return None
     name = torch.cuda.get_device_name(device)
-    return next(
-        (1e12 * peak for gpu, peak in PEAKS.items() if re.search(rf"\b({gpu})\b", name)), None
-    )
+    peaks = (peak for gpu, peak in PEAKS.items() if re.search(rf"\b({gpu})\b", name))
+    return next((1e12 * peak for peak in peaks), None)
