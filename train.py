@@ -11,9 +11,9 @@ from trainer.signals import SignalHandler
 
 
 def main(
-    argv: Sequence[str] | None = None, prog: str = "python train.py", verbs: str = "python cli.py"
+    argv: Sequence[str] | None = None, prog: str = "python train.py", cli: str = "python cli.py"
 ) -> None:
-    """`prog` and `verbs` are how messages name this program, and the one that has the verbs."""
+    """Messages name this program as `prog`, and the one with the other commands as `cli`."""
     start_logging()
     with reported():
         args = parse_training(argv, prog, __doc__)
@@ -42,7 +42,9 @@ def main(
             with ranks.together("reading the model and the data"):
                 source = open_start(args.model, checkpoints.start)  # None for a new model.
                 vocabulary, data = load_data(args, task.records, source, run)
-                model = build_model(args, source, vocabulary, data.seq_len, task.head)
+                model = build_model(
+                    args, source, vocabulary, data.seq_len, task.head
+                )  # A ModelSpec.
             plan = make_plan(args, model, data.sizes, Machine.of(ranks), run.earlier)
             schedule = build_schedule(args.optim, plan.rates)  # Noam by default, through LambdaLR.
             evaluator = Evaluator(args, task, model, data)  # The best eval loss is kept.
@@ -50,6 +52,7 @@ def main(
                 return
 
             tune_allocator(plan.setup.device, plan.setup.stage)
+            # The loss history is a pickled DataFrame.
             sinks = [MetricsFile(run.path), LossHistory(run.path), TensorBoard(run.path)]
             sinks += [Terminal(plan.rates.steps)]
             trainer_class = SFTrainer  # Its checkpoints go through torch.save.
@@ -62,7 +65,7 @@ def main(
             )
             task.prepare(data, trainer.source_model)
             stop = trainer.train(task.loader(data.train, trainer.runner), signals)
-            close_run(run, trainer, stop, verbs)
+            close_run(run, trainer, stop, cli)
     if stop:
         sys.exit(stop.exit_code)
 

@@ -37,15 +37,15 @@ class Work:
 
 def peers(name: str, batch_size: int, size: int, **settings: Any) -> list[Entrant]:
     """A peer with small micro-batches, which pad least, and with its defaults."""
-    tuned = passes_of(size, batch_size) | {"gradient_checkpointing": False} | settings
+    tuned = accumulating(size, batch_size) | {"gradient_checkpointing": False} | settings
     return [
         Entrant(f"{name}, tuned", settings=tuned),
         Entrant(f"{name}, tuned, with our allocator", settings=tuned, environment=OUR_HEAP),
-        Entrant(f"{name}, defaults", settings=passes_of(batch_size, batch_size)),
+        Entrant(f"{name}, defaults", settings=accumulating(batch_size, batch_size)),
     ]
 
 
-def passes_of(size: int, batch_size: int) -> dict[str, Any]:
+def accumulating(size: int, batch_size: int) -> dict[str, Any]:
     return {"per_device_train_batch_size": size, "gradient_accumulation_steps": batch_size // size}
 
 
@@ -78,8 +78,8 @@ WORKS = {
             Entrant("llamatrain, leanest in memory", RECOMPUTED),
             Entrant("llamatrain, ZeRO-2", "--deepspeed"),
             *peers("TRL", 8, size=1),
-            Entrant("TRL, leanest", settings=passes_of(1, 8)),
-            Entrant("TRL, leanest, with our allocator", None, passes_of(1, 8), OUR_HEAP),
+            Entrant("TRL, leanest", settings=accumulating(1, 8)),
+            Entrant("TRL, leanest, with our allocator", None, accumulating(1, 8), OUR_HEAP),
         ],
     ),
     "lora": Work(
@@ -117,8 +117,10 @@ WORKS = {
         entrants=[
             COMPILED,
             Entrant("llamatrain, not compiled", "--train.compile false"),
-            Entrant("transformers, compiled", settings=passes_of(4, 32) | {"torch_compile": True}),
-            Entrant("transformers, not compiled", settings=passes_of(2, 32)),
+            Entrant(
+                "transformers, compiled", settings=accumulating(4, 32) | {"torch_compile": True}
+            ),
+            Entrant("transformers, not compiled", settings=accumulating(2, 32)),
         ],
     ),
 }

@@ -46,7 +46,7 @@ class Attention(nn.Module):
         )
 
     def forward(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each as [tokens, heads, head_dim]."""
+        """q, k and v, each [tokens, heads, head_dim]. The block attends, and applies `o_proj`."""
         q, k, v = (
             project(x).unflatten(1, (-1, self.head_dim))
             for project in (self.q_proj, self.k_proj, self.v_proj)
@@ -101,7 +101,7 @@ class Decoder(nn.Module):
     def forward(
         self, ids: Tensor, positions: Tensor, attends: Sequence[Attend], rows: Tensor | None = None
     ) -> Tensor:
-        """The hidden states of `rows`, or of all tokens. The last block finishes no others."""
+        """The hidden states of `rows`, or of all tokens. The last block skips the rest."""
         x = self.embed_tokens(ids)  # [tokens, dim]
         rotation = self.rotary(positions)
         for block, attend in zip(self.layers, attends, strict=True):
@@ -155,8 +155,9 @@ class Llama(nn.Module):
                 # Under sequence parallelism, a document may end among another rank's tokens.
                 return self.sum_over_ranks(rewards * (rows == ends - 1))
             hidden = self._hidden(batch, batch.scored)  # [scored, dim]
-            scores = self.lm_head(hidden, batch.targets, output == "log_probabilities")
-        if output == "log_probabilities":  # From [scored] to [documents].
+            each = output == "log_probabilities"
+            scores = self.lm_head(hidden, batch.targets, each)  # [scored] if `each`, else []
+        if each:  # From [scored] to [documents].
             owners = torch.searchsorted(ends, batch.scored, right=True)
             sums = scores.new_zeros(len(ends), dtype=torch.float64)
             scores = sums.index_add(0, owners, scores.double())
@@ -167,7 +168,7 @@ class Llama(nn.Module):
         ids, positions = batch.input_ids, batch.positions
         attend = self.across_ranks(WithinDocuments(batch.lengths, batch.boundaries))
         if batch.shared:  # A beginning that documents share is computed once.
-            computed, rows = batch.shared
+            computed, rows = batch.shared  # The tokens to run, and each token's row among them.
             ids, positions, wanted = ids[computed], positions[computed], rows[wanted]
             attend = over_shared(attend, computed, rows)
         return self.model(ids, positions, [attend] * self.config.n_layers, wanted)

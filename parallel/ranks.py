@@ -48,7 +48,7 @@ class Ranks:
     def slice(self) -> Slice:
         return Slice(self.rank % self.tensor, self.tensor)
 
-    def once(self, values: Tensor) -> Tensor:
+    def without_repeats(self, values: Tensor) -> Tensor:
         """Peers all have the same results, and only the first's go into a sum."""
         return torch.zeros_like(values) if self.rank % self.peers else values
 

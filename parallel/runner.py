@@ -69,7 +69,7 @@ class ModelRunner:
                     if len(shard):
                         values = values.view(len(shard), -1).double()
                         found[torch.from_numpy(shard), : values.shape[1]] = values
-            parts.append(self.ranks.sum(self.ranks.once(found)).cpu().numpy())
+            parts.append(self.ranks.sum(self.ranks.without_repeats(found)).cpu().numpy())
         return np.concatenate(parts)
 
     def with_bar(self, items: Iterable[Any]) -> Iterable[Any]:

@@ -73,7 +73,9 @@ class Task:
                 for batch in runner.with_bar(step.batches):
                     for name, value in self.sums(runner.module, batch).items():
                         totals[name] = totals.get(name, 0) + value.double()
-        means = runner.ranks.sum(runner.ranks.once(torch.stack([*totals.values()]))) / count
+        means = (
+            runner.ranks.sum(runner.ranks.without_repeats(torch.stack([*totals.values()]))) / count
+        )
         return dict(zip(totals, means.tolist(), strict=True))
 
     def in_other_units(

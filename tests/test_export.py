@@ -1,6 +1,7 @@
 """export. With llama-server on the PATH, llama.cpp itself runs the GGUF files."""
 
 import json
+import os
 import re
 import shutil
 
@@ -17,7 +18,9 @@ from benchmarks.llama_cpp import compare, llama_server
 from data.records.prompts import Prompt
 from data.tokens.tokenizer import load_tokenizer
 
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama.cpp")
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-server") and not os.environ.get("CI"), reason="no llama.cpp"
+)
 TEXTS = ["red cat", "It's 12,345 o'clock:\n\tnaïve  café   7", "東京 🦙 over\n\nthe hill"]
 PROMPTS = [Prompt.of("a prompt", text) for text in TEXTS]
 

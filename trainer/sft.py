@@ -1,4 +1,4 @@
-"""The only training loop. By itself it trains in plain PyTorch, on one device.
+"""The only training loop, for every task. By itself it trains in plain PyTorch, on one device.
 
 A loader hands it steps, and a task turns each micro-batch into summed losses. It knows neither by
 name: see data/loader.py and tasks/base.py. Every rank runs all of this.
@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import torch
@@ -58,7 +59,7 @@ class SFTrainer:
         self.sinks = self.sinks if self.ranks.is_first else []
         self.runner = ModelRunner(nn.Identity(), self.ranks, plan.setup.micro_batch_size)
         self.scaling = guards.LossScaling(**plan.deepspeed.loss_scaling if plan.deepspeed else {})
-        self.load(self.checkpoints.start)
+        self.load(self.checkpoints.start)  # This gives the runner its model.
 
     # The loop
 
@@ -86,14 +87,14 @@ class SFTrainer:
                 guards.count_step(state, line["train_loss"], outcome.skipped, args.max_bad_steps)
 
                 leaving = self.finished or bool(outcome.stop) or state.step == args.stop_at_step
-                releasing = state.step == self.spec.freeze.until_step
+                unfreezing = state.step == self.spec.freeze.until_step
                 is_best = state.best_eval_loss != best_before
-                if leaving or releasing or is_best or outcome.overdue or self.due(*save_intervals):
-                    self.save_if_sound(line, must=leaving or releasing)
+                if leaving or unfreezing or is_best or outcome.overdue or self.due(*save_intervals):
+                    self.save_if_sound(line, or_fail=leaving or unfreezing)
                 if leaving:
                     return None if self.finished else outcome.stop
-                if releasing:
-                    self.release_frozen()
+                if unfreezing:
+                    self.unfreeze()
 
     def train_step(self, step: Step) -> tuple[dict[str, Tensor], Tensor]:
         """One update. Returns this rank's sums, and the gradient's norm."""
@@ -101,7 +102,7 @@ class SFTrainer:
         for number, batch in enumerate(step.batches, 1):
             sums = self.task.sums(self.runner.module, batch)
             totals = {name: totals.get(name, 0) + value.detach() for name, value in sums.items()}
-            # The factor is NaN if the loss is not finite, so checking the gradient finds both.
+            # 1 + 0 * loss is NaN if the loss is not finite, so the gradient's check finds that too.
             loss = sums["loss"] * (1 + 0 * sums["loss"].detach()) / step.divisor
             self.backward(loss, last=number == self.accumulation_steps)
         grad_norm = self.update()
@@ -116,12 +117,11 @@ class SFTrainer:
         ranks = self.ranks
         overdue = 0 < 60 * self.args.save_every_minutes < time.monotonic() - self.saved_at
         votes = torch.tensor([overdue, *signals.votes()]).to(ranks.device, non_blocking=True)
-        shares = ranks.once(torch.stack([*sums.values()]).float()) / step.divisor
+        shares = ranks.without_repeats(torch.stack([*sums.values()]).float()) / step.divisor
         agreed = torch.cat([grad_norm[None], ranks.sum(torch.cat([votes, shares]))])
-        norm, overdue, *rest = agreed.tolist()  # The step's one wait for the device.
-        stop = next((stop for stop, voters in zip(STOPS, rest, strict=False) if voters), None)
-        means = dict(zip(sums, rest[len(STOPS) :], strict=True))
-        return guards.Outcome(means, norm, stop, bool(overdue))
+        norm, to_save, *rest = agreed.tolist()  # The step's one wait for the device.
+        to_stop, means = rest[: len(STOPS)], dict(zip(sums, rest[len(STOPS) :], strict=True))
+        return guards.Outcome(means, norm, next(compress(STOPS, to_stop), None), bool(to_save))
 
     def advance(
         self, loader: Loader, step: Step, outcome: guards.Outcome, seconds: float
@@ -194,15 +194,15 @@ class SFTrainer:
 
     # Saving and loading
 
-    def save_if_sound(self, line: Metrics, must: bool) -> None:
-        """A bad step may be one odd batch, so the training sample decides about the weights."""
+    def save_if_sound(self, line: Metrics, or_fail: bool) -> None:
+        """A bad step may be one odd batch, so a fixed sample of the training data decides."""
         state = self.state
         if self.finished and guards.was_hardly_trained(state):
             raise guards.failure(state, math.nan, skipped=True)
         if "sample_loss" in line or state.bad_streak:
             loss = line.get("sample_loss") or self.evaluator.sample_loss(self.runner)
             if guards.has_diverged(loss, state):
-                if must:
+                if or_fail:
                     raise guards.failure(state, loss, skipped=False)
                 log.warning("step %d is not saved: its loss of %.3g has diverged", state.step, loss)
                 return
@@ -240,7 +240,7 @@ class SFTrainer:
         self.scheduler = build_scheduler(self.optimizer, self.schedule, self.state.step)
         self.saved_at = time.monotonic()
 
-    def release_frozen(self) -> None:
+    def unfreeze(self) -> None:
         """Released weights need a new optimizer, so resume from the checkpoint just saved."""
         log.info("The frozen weights are released")
         latest = self.checkpoints.checkpoints[-1]
@@ -283,6 +283,7 @@ class SFTrainer:
         """Clip and apply the gradient, if it is finite. Returns its norm before clipping."""
         scale, limit = self.state.loss_scale or 1.0, self.optim.grad_clip or math.inf
         norm = self.gradient_norm() / scale
+        # The fused optimizer divides by `grad_scale`, which clips, and skips on `found_inf`.
         self.optimizer.grad_scale = scale * ((norm + 1e-6) / limit).clamp(min=1)
         self.optimizer.found_inf = (~norm.isfinite()).float()
         (self.offload or self.optimizer).step()
@@ -298,6 +299,7 @@ class SFTrainer:
         return ((name, self.model.get_parameter(name)) for name in self.spec.saved)
 
     def save_optimizer(self, folder: Path) -> None:
+        """The usual torch.save. Its weights are for users' scripts; we load the model file's."""
         trained = {name: p.detach() for name, p in self.model.named_parameters() if p.requires_grad}
         state = {
             "model_state_dict": trained,
