@@ -22,6 +22,7 @@ from benchmarks.works import WORKS, Entrant, Work
 WARM_UP = 2  # Steps in which code is compiled and the heap grows.
 # TRL also scores the line break after a reply, and draws its own LoRA matrices.
 LOSS_TOLERANCE = 0.05
+TASKS = {"pairs": "dpo", "labelled": "kto"}
 
 
 class Run(NamedTuple):
@@ -52,19 +53,13 @@ def run_ours(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> Run:
     flags = (
         f"--train.batch_size {work.batch_size} --data.seq_len {work.seq_len} --optim.lr {work.lr} "
         f"--train.precision {work.precision} --lora.rank {work.lora_rank} "
-        f"--task {'dpo' if work.kind == 'pairs' else 'lm'} --optim.schedule constant "
+        f"--task {TASKS.get(work.kind, 'lm')} --optim.schedule constant "
         "--optim.warmup_steps 0 --optim.weight_decay 0 --optim.betas [0.9,0.999] "
         f"--data.eval_fraction 0 --train.log_every 1 --train.save none {entrant.flags}"
     )
-    paths = [
-        "--model.source",
-        inputs.model,
-        "--data.train",
-        str(inputs.ours),
-        "--output_dir",
-        folder,
-    ]
-    process = measure([sys.executable, "train.py", *flags.split(), *paths])
+    paths = "--model.source", inputs.model, "--data.train", str(inputs.ours), "--output_dir", folder
+    command = [sys.executable, "train.py", *flags.split(), *paths]
+    process = measure(command, os.environ | entrant.environment)
     steps = []
     for before, line in pairwise(
         map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())

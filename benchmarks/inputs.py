@@ -32,6 +32,8 @@ def make_inputs(work: Work, steps: int, data: Path | None, folder: Path) -> Inpu
         records = _records(work, count, data)
         ours = _write(folder / "records.jsonl", records)
     ordered = [records[index] for index in shuffled(count, seed=0, epoch=0)]
+    if work.kind == "labelled":  # TRL shuffles these, whatever it is told.
+        ordered = [ordered[i] for i in np.argsort(np.random.default_rng(42).permutation(count))]
     model = _random_model(work, folder / "model") if work.shape else SMOLLM
     return Inputs(model, ours, _write(folder / "ordered.jsonl", ordered))
 
@@ -51,7 +53,13 @@ def _records(work: Work, count: int, data: Path | None) -> list[dict[str, Any]]:
     def turn(role: str, index: int, column: str) -> list[dict[str, str]]:
         return [{"role": role, "content": found[index][column]}]
 
-    # A pair's rejected answer is that to another question.
+    # A bad or a rejected answer is that to another question.
+    if work.kind == "labelled":
+        return [
+            {"prompt": turn("user", index, "question"), "label": index % 2 == 0}
+            | {"completion": turn("assistant", index - index % 2, "answer")}
+            for index in range(count)
+        ]
     replies = {"completion": 0} if work.kind == "chats" else {"chosen": 0, "rejected": -1}
     return [
         {"prompt": turn("user", index, "question")}

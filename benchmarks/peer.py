@@ -48,13 +48,14 @@ def main() -> None:
         Trainer(loaded, args=TrainingArguments(**settings), **given).train()
         return
 
-    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+    import trl
 
     if rank:
         from peft import LoraConfig
 
         given["peft_config"] = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    trainer, config = (SFTTrainer, SFTConfig) if kind == "chats" else (DPOTrainer, DPOConfig)
+    method = {"chats": "SFT", "pairs": "DPO", "labelled": "KTO"}[kind]
+    trainer, config = getattr(trl, f"{method}Trainer"), getattr(trl, f"{method}Config")
     trainer(model, args=config(model_init_kwargs={"dtype": "float32"}, **settings), **given).train()
 
 

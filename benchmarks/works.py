@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from config.process import SMALL_CACHES_OFF
+from config.process import RESTARTED, SMALL_CACHES_OFF
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What llamatrain does to glibc's allocator, as an environment.
@@ -25,7 +25,7 @@ class Entrant:
 @dataclass(frozen=True)
 class Work:
     about: str
-    kind: str  # chats, pairs or text
+    kind: str  # chats, pairs, labelled or text
     batch_size: int
     lr: float
     entrants: list[Entrant]  # Ratios are taken with the first.
@@ -77,6 +77,8 @@ WORKS = {
             Entrant("llamatrain, leanest", f"{RECOMPUTED} --optim.offload"),
             Entrant("llamatrain, leanest in memory", RECOMPUTED),
             Entrant("llamatrain, ZeRO-2", "--deepspeed"),
+            Entrant("llamatrain, not restarted", "", environment={RESTARTED: "1"}),
+            Entrant("llamatrain, stock heap", "", environment={"MALLOC_MMAP_MAX_": "65536"}),
             *peers("TRL", 8, size=1),
             Entrant("TRL, leanest", settings=accumulating(1, 8)),
             Entrant("TRL, leanest, with our allocator", None, accumulating(1, 8), OUR_HEAP),
@@ -96,6 +98,13 @@ WORKS = {
         batch_size=4,
         lr=1e-6,
         entrants=[OURS, *peers("TRL", 4, size=1, precompute_ref_log_probs=True)],
+    ),
+    "kto": Work(
+        "KTO on SmolLM2-135M, 8 replies a step",
+        "labelled",
+        batch_size=8,
+        lr=1e-7,
+        entrants=[OURS, *peers("TRL", 8, size=2, precompute_ref_log_probs=True)],
     ),
     "pretrain": Work(
         "a new 15M model, 8 x 256 tokens a step",
