@@ -16,8 +16,7 @@ test-long: .venv/installed-dev
 	$(BIN)/python -m pytest -m long
 
 test-gpu: .venv/installed-dev
-	LLAMATRAIN_GPU_TESTS=1 $(BIN)/python -m pytest -n 4 --dist loadgroup tests/test_gpu.py
-	$(BIN)/python -m benchmarks.compare --works gpu --repeats 1
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from config.errors import reported
+from config.launchers import adopt_launcher
 from config.logs import start_logging
 from config.parsing import parse_training
 from config.process import run_program, tune_allocator
@@ -14,8 +15,9 @@ def main(
     argv: Sequence[str] | None = None, prog: str = "python train.py", cli: str = "python cli.py"
 ) -> None:
     """Messages name this program as `prog`, and the one with the other commands as `cli`."""
-    start_logging()
     with reported():
+        adopt_launcher()  # srun's or mpirun's.
+        start_logging()
         args = parse_training(argv, prog, __doc__)
         signals = SignalHandler(args.train.time_limit_minutes)
 
@@ -39,7 +41,7 @@ def main(
             args = with_run_defaults(args, run)  # If the folder holds a run, this continues it.
             checkpoints = run.checkpoints
             task = TASKS[args.task](args)  # The records to read and the loss: lm, dpo, ...
-            with ranks.together("reading the model and the data"):
+            with ranks.reading("the model and the data"):
                 source = open_start(args.model, checkpoints.start)  # None for a new model.
                 vocabulary, data = load_data(args, task.records, source, run)
                 model = build_model(

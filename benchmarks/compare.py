@@ -17,7 +17,10 @@ import torch
 
 from benchmarks.inputs import Inputs, make_inputs
 from benchmarks.measure import Measured, measure
-from benchmarks.works import WORKS, Entrant, Work
+from benchmarks.works import GPU_WORKS, WORKS, Entrant, Work
+from commands.plan import plan
+from config.parsing import parse_arguments
+from config.verbs import PlanArguments
 
 WARM_UP = 2  # Steps in which code is compiled and the heap grows.
 # TRL also scores the line break after a reply, and draws its own LoRA matrices.
@@ -49,7 +52,7 @@ class Run(NamedTuple):
         return sum(step["seconds"] - later for step in self.steps[:WARM_UP])
 
 
-def run_ours(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> Run:
+def our_flags(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> list[str]:
     flags = (
         f"--train.batch_size {work.batch_size} --data.seq_len {work.seq_len} --optim.lr {work.lr} "
         f"--train.precision {work.precision} --lora.rank {work.lora_rank} "
@@ -58,7 +61,15 @@ def run_ours(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> Run:
         f"--data.eval_fraction 0 --train.log_every 1 --train.save none {entrant.flags}"
     )
     paths = "--model.source", inputs.model, "--data.train", str(inputs.ours), "--output_dir", folder
-    command = [sys.executable, "train.py", *flags.split(), *paths]
+    return [*flags.split(), *paths]
+
+
+def planned_gb(flags: list[str]) -> float:
+    return plan(*parse_arguments(flags, "plan", "", PlanArguments))["peak_bytes"] / 1e9
+
+
+def run_ours(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> Run:
+    command = [sys.executable, "train.py", *our_flags(work, entrant, inputs, folder)]
     process = measure(command, os.environ | entrant.environment)
     steps = []
     for before, line in pairwise(
@@ -87,10 +98,11 @@ def run_peer(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> Run:
     return Run([*map(json.loads, re.findall(r"STEP (.*)", process.output))], process)
 
 
-def ceiling(precision: str) -> float:
+def ceiling(work: Work) -> float:
     """FLOP/s of a large matrix product, over several in a row."""
     device, size, count = ("cuda", 8192, 300) if torch.cuda.is_available() else ("cpu", 2048, 10)
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    size = min(size, 8 * work.shape["hidden_size"]) if work.shape else size
+    dtype = torch.bfloat16 if work.precision == "bf16" else torch.float32
     left, right, product = torch.randn(3, size, size, dtype=dtype, device=device)
     torch.mm(left, right, out=product).sum().item()
     began = time.perf_counter()
@@ -100,27 +112,33 @@ def ceiling(precision: str) -> float:
     return count * 2 * size**3 / (time.perf_counter() - began)
 
 
-def compare(work: Work, only: str, steps: int, repeats: int, data: Path | None) -> bool:
-    """Print one work's table. Returns whether the losses agree."""
+def compare(
+    work: Work, only: str, steps: int, root: Path, repeats: int = 1, data: Path | None = None
+) -> bool:
+    """Print one work's table. Returns whether all ran, and their losses agree."""
     entrants = [e for e in work.entrants if e is work.entrants[0] or re.search(only, e.name)]
     runs: dict[str, list[Run]] = {entrant.name: [] for entrant in entrants}
     ceilings = []  # The best counts: a reading on a busy machine would flatter every trainer.
-    with tempfile.TemporaryDirectory() as root:
-        inputs = make_inputs(work, steps, data, Path(root))
-        for entrant in entrants * repeats:
-            ceilings.append(ceiling(work.precision))
-            run = run_peer if entrant.flags is None else run_ours
-            try:
-                done = run(work, entrant, inputs, tempfile.mkdtemp(dir=root))
-            except CalledProcessError:
-                if run is run_ours:
-                    raise
-                print(f"{entrant.name} failed, and this run of it is left out.")
-                continue
-            runs[entrant.name].append(done)
-            print(f"{entrant.name}: {done.seconds:.1f} s, {done.peak_gb:.2f} GB", file=sys.stderr)
-    print(f"\n{work.about}. Ceiling: {max(ceilings) / 1e9:,.0f} GFLOP/s.\n")
-    return print_table({name: own for name, own in runs.items() if own}, max(ceilings))
+    inputs = make_inputs(work, steps, data, root)
+    for entrant in entrants * repeats:
+        ceilings.append(ceiling(work))
+        torch.cuda.empty_cache()
+        run = run_peer if entrant.flags is None else run_ours
+        try:
+            done = run(work, entrant, inputs, tempfile.mkdtemp(dir=root))
+        except CalledProcessError:
+            if run is run_ours:
+                raise
+            print(f"{entrant.name} failed, and this run of it is left out.")
+            continue
+        runs[entrant.name].append(done)
+        print(f"{entrant.name}: {done.seconds:.1f} s, {done.peak_gb:.2f} GB", file=sys.stderr)
+    planned = planned_gb(our_flags(work, entrants[0], inputs, str(root / "planned")))
+    error = planned / runs[entrants[0].name][0].peak_gb - 1
+    print(f"\n{work.about}. Ceiling: {max(ceilings) / 1e9:,.0f} GFLOP/s.")
+    print(f"plan gives {planned:.2f} GB for the first row: {error:+.0%}.\n")
+    finished = {name: own for name, own in runs.items() if own}
+    return print_table(finished, max(ceilings)) and len(finished) == len(runs)
 
 
 def print_table(runs: dict[str, list[Run]], ceiling: float) -> bool:
@@ -147,20 +165,21 @@ def print_table(runs: dict[str, list[Run]], ceiling: float) -> bool:
 
 
 def main() -> None:
-    usual = ["gpu"] if torch.cuda.is_available() else [name for name in WORKS if name != "gpu"]
+    works, usual = WORKS | GPU_WORKS, GPU_WORKS if torch.cuda.is_available() else WORKS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="JSON Lines with question and answer")
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=usual)
+    parser.add_argument("--works", nargs="+", choices=works, default=usual)
     parser.add_argument("--only", default="", help="a pattern for the trainers after the first")
     parser.add_argument("--steps", type=int, default=4, help=f"timed, after {WARM_UP} that are not")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    agreed = [
-        compare(WORKS[name], args.only, WARM_UP + args.steps, args.repeats, args.data)
-        for name in args.works
-    ]
+    with tempfile.TemporaryDirectory() as root:
+        how = args.only, WARM_UP + args.steps, Path(root), args.repeats, args.data
+        agreed = [compare(works[name], *how) for name in args.works]
     if not all(agreed):
-        raise SystemExit(f"The mean losses differ by more than {LOSS_TOLERANCE:.0%}.")
+        raise SystemExit(
+            f"A peer failed, or the mean losses differ by more than {LOSS_TOLERANCE:.0%}."
+        )
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.works import SMOLLM, Work
 from data.loader import shuffled
+from data.tokens.chat_template import BUILTIN
 from data.tokens.tokenizer import load_tokenizer
 
 TEXT = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore").decode()
@@ -34,7 +35,9 @@ def make_inputs(work: Work, steps: int, data: Path | None, folder: Path) -> Inpu
     ordered = [records[index] for index in shuffled(count, seed=0, epoch=0)]
     if work.kind == "labelled":  # TRL shuffles these, whatever it is told.
         ordered = [ordered[i] for i in np.argsort(np.random.default_rng(42).permutation(count))]
-    model = _random_model(work, folder / "model") if work.shape else SMOLLM
+    model = (
+        _random_model(work, folder / f"model-{work.shape['hidden_size']}") if work.shape else SMOLLM
+    )
     return Inputs(model, ours, _write(folder / "ordered.jsonl", ordered))
 
 
@@ -82,13 +85,17 @@ def _windows(path: Path, count: int, length: int) -> list[dict[str, Any]]:
 
 
 def _random_model(work: Work, folder: Path) -> str:
-    tokens = {"bos_token_id": 256, "eos_token_id": 257, "max_position_embeddings": work.seq_len}
+    if folder.exists():  # Of an earlier work.
+        return str(folder)
+    tokens = {"bos_token_id": 256, "eos_token_id": 257, "max_position_embeddings": 8192}
     config = LlamaConfig(**(work.shape or {}), **tokens, tie_word_embeddings=True)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     torch.cuda.empty_cache()
-    load_tokenizer("bytes").save_pretrained(folder)
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.chat_template = BUILTIN.read_text()
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 

@@ -1,16 +1,19 @@
 """Running a command while watching its memory."""
 
+import math
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 ROOT = Path(__file__).parent.parent
+_deadlines = [math.inf]
 
 
 class Measured(NamedTuple):
@@ -33,6 +36,16 @@ def launcher(ranks: int) -> list[str]:
     return [sys.executable, *(torchrun if ranks > 1 else [])]
 
 
+@contextmanager
+def within(seconds: float) -> Iterator[None]:
+    """A command that is measured in this block is killed once the time is up."""
+    _deadlines.append(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _deadlines.pop()
+
+
 def measure(command: list[str], environment: dict[str, str] | None = None) -> Measured:
     peaks = [0] * 4
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
@@ -46,12 +59,19 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> Me
                 usage = [process.memory_info() for process in family]
                 kinds = [each.rss for each in usage], [each.rss - each.shared for each in usage]
                 peaks = [*map(max, peaks, [*map(sum, kinds), *map(max, kinds)])]
+            if time.monotonic() > min(_deadlines):
+                for process in [*job.children(recursive=True), job]:
+                    with suppress(psutil.Error):
+                        process.kill()
+                output.seek(0)
+                print(output.read()[-3000:])
+                raise subprocess.TimeoutExpired(command, time.perf_counter() - began)
             time.sleep(0.05)
         seconds = time.perf_counter() - began
         output.seek(0)
         log.seek(0)
         if job.returncode:
-            print(log.read()[-3000:])
+            print(output.read()[-20000:], log.read()[-3000:])
             raise subprocess.CalledProcessError(job.returncode, command)
         resident, anonymous, *largest = peaks
         return Measured(seconds, resident, anonymous, largest[0], largest[1], output.read())

@@ -56,7 +56,8 @@ def main() -> None:
         given["peft_config"] = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     method = {"chats": "SFT", "pairs": "DPO", "labelled": "KTO"}[kind]
     trainer, config = getattr(trl, f"{method}Trainer"), getattr(trl, f"{method}Config")
-    trainer(model, args=config(model_init_kwargs={"dtype": "float32"}, **settings), **given).train()
+    settings.setdefault("model_init_kwargs", {"dtype": "float32"})
+    trainer(model, args=config(**settings), **given).train()
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ SET_UPS = {
         1,
         f"{NEW} --data.seq_len 4096 --train.batch_size 1 --model.activation_checkpointing",
     ),
-    "26M, ZeRO-2 on 2 ranks": (2, f"{NEW} --data.seq_len 256"),
+    "26M, ZeRO-1 on 2 ranks": (2, f"{NEW} --data.seq_len 256"),
+    "26M, ZeRO-2 on 2 ranks": (2, f"{NEW} --data.seq_len 256 --deepspeed_config zero2"),
     "26M, ZeRO-3 on 2 ranks": (2, f"{NEW} --data.seq_len 128 --deepspeed_config zero3"),
     "26M, tensor parallel on 2 ranks": (2, f"{NEW} --data.seq_len 128 --parallel.tensor 2"),
 }

@@ -115,21 +115,50 @@ WORKS = {
         seq_len=256,
         entrants=[OURS, COMPILED, *peers("transformers", 8, size=1)],
     ),
+}
+
+LLAMA_1B = llama(2048, 16, 32, 8, 8192, 128256)
+ON_A_GPU: dict[str, Any] = {"shape": LLAMA_1B, "seq_len": 4096, "precision": "bf16"}
+NOT_COMPILED = Entrant("llamatrain, not compiled", "--train.compile false")
+
+
+def gpu_peers(**settings: Any) -> list[Entrant]:
+    common = {"gradient_checkpointing": False, "max_length": 4096} | settings
+    names = {8: "TRL, best", 4: "TRL, micro-batch 4", 16: "TRL, micro-batch 16"}
+    return [Entrant(name, None, accumulating(size, 32) | common) for size, name in names.items()]
+
+
+GPU_WORKS = {
     "gpu": Work(
         "a new model of Llama 3.2 1B's shape, 32 x 4,096 tokens a step, in bf16",
         "text",
         batch_size=32,
         lr=1e-5,
-        shape=llama(2048, 16, 32, 8, 8192, 128256),
-        seq_len=4096,
-        precision="bf16",
         entrants=[
             COMPILED,
-            Entrant("llamatrain, not compiled", "--train.compile false"),
+            NOT_COMPILED,
             Entrant(
-                "transformers, compiled", settings=accumulating(4, 32) | {"torch_compile": True}
+                "transformers, best: compiled", None, accumulating(4, 32) | {"torch_compile": True}
             ),
             Entrant("transformers, not compiled", settings=accumulating(2, 32)),
         ],
+        **ON_A_GPU,
+    ),
+    "gpu-chats": Work(
+        "that model, 32 chats of uneven length a step",
+        "chats",
+        batch_size=32,
+        lr=1e-5,
+        entrants=[COMPILED, NOT_COMPILED, *gpu_peers()],
+        **ON_A_GPU,
+    ),
+    "gpu-lora": Work(
+        "the same with LoRA of rank 16",
+        "chats",
+        batch_size=32,
+        lr=1e-5,
+        lora_rank=16,
+        entrants=[COMPILED, NOT_COMPILED, *gpu_peers(model_init_kwargs={"dtype": "bfloat16"})],
+        **ON_A_GPU,
     ),
 }

@@ -11,6 +11,7 @@ from config.errors import RunError, UserError
 from config.files import drafted, made
 from config.logs import log
 from config.verbs import ExportArguments
+from data.checksums import OutputFolder
 from data.tokens.encoding import Encoder
 from data.tokens.tokenizer import is_byte_level
 from model.formats.gguf_file import write_gguf
@@ -75,7 +76,7 @@ def _write_folder(
         write_meta(folder, config, stored, dtype, own.shards, byte_level)
         writer.write_tokenizer(folder)
         return
-    writer.write(folder, ((name, stored(name)) for name in shapes_of(config)), dtype)
+    writer.write(OutputFolder(folder), ((name, stored(name)) for name in shapes_of(config)), dtype)
     card = model_card(Path(own.to or "").name, source, {name: t.about for name, t in TASKS.items()})
     (folder / "README.md").write_text(card, encoding="utf-8")
 

@@ -57,7 +57,8 @@ def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
         "activation_checkpointing": setup.recompute,
         "peak_bytes": sum(parts),
         "bytes": parts._asdict(),
-        "offloaded_bytes": estimate.host_memory(setup),
+        "offloaded_bytes": estimate.offloaded(setup),
+        "host_bytes": estimate.host_memory(setup),
         "disk_bytes": estimate.moments * setup.on_disk,
         "device_bytes": memory,
         "fits": fits(estimate, setup, memory),
@@ -104,8 +105,8 @@ def _as_text(found: dict[str, Any]) -> str:
         "Peak memory": f"{gb(found['peak_bytes'])} a rank, {verdict}",
         **{f"  {name}": gb(size) for name, size in found["bytes"].items()},
     }
-    if found["offloaded_bytes"]:
-        rows["On the host"] = f"{gb(found['offloaded_bytes'])} a rank"
+    if found["host_bytes"]:
+        rows["On the host"] = f"{gb(found['host_bytes'])} a rank, at a save or a resume"
     if found["disk_bytes"]:
         rows["On disk"] = f"{gb(found['disk_bytes'])} of moments"
     rows["Fastest fit"] = "no layout fits; try more devices, --lora.rank, a shorter --data.seq_len"

@@ -277,7 +277,7 @@ class RunArguments:
     deepspeed_config: str | None = free(
         None,
         "A DeepSpeed JSON file, or a bundled one: zero0, zero1, zero2, zero3, zero2_offload, "
-        "zero3_offload. Default under a launcher: zero2.",
+        "zero3_offload. Default under a launcher: auto, the cheapest ZeRO stage that fits.",
     )
     deepspeed: bool = free(False, "Train with DeepSpeed even with no launcher and no file.")
     model: ModelArguments = ModelArguments()

@@ -65,6 +65,8 @@ class DeepSpeedFile:
             raise UserError(f"--deepspeed_config {name}:\n  " + "\n  ".join(faults))
         self.values = {key: v for key, v in flatten(self.tree).items() if v != "auto"}
         self.stage: int = self.values.get("zero_optimization.stage", 0)
+        self.zero: dict[str, Any] = self.tree.get("zero_optimization", {})
+        self.half_sums = self.values.get("data_types.grad_accum_dtype", "fp32").lower() != "fp32"
 
     @property
     def loss_scaling(self) -> dict[str, Any]:
@@ -93,7 +95,7 @@ class DeepSpeedFile:
         return self._with_accumulation(args, ranks)
 
     def engine_config(
-        self, precision: str, micro_batch_size: int, accumulation_steps: int, clip: float, dim: int
+        self, precision: str, micro_batch: int, accumulation: int, clip: float, dim: int, live: int
     ) -> dict[str, Any]:
         """What `deepspeed.initialize` gets. The optimizer and its schedule stay ours."""
         config = copy.deepcopy(self.tree)
@@ -102,14 +104,18 @@ class DeepSpeedFile:
         # Stage 0 keeps fp32 weights under autocast, and is clipped and guarded like the plain path.
         precision = precision if self.stage else "fp32"
         config |= {
-            "train_micro_batch_size_per_gpu": micro_batch_size,
-            "gradient_accumulation_steps": accumulation_steps,
+            "train_micro_batch_size_per_gpu": micro_batch,
+            "gradient_accumulation_steps": accumulation,
             "gradient_clipping": clip if self.stage else 0.0,
             "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
             "fp16": {"enabled": precision == "fp16", "loss_scale": 1},  # The trainer moves it.
+            "data_types": {"grad_accum_dtype": precision if self.half_sums else "fp32"},
+            "timers": {"throughput": {"enabled": False}},  # It waits for the device in each pass.
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }
+        if self.stage == 1 and not self.half_sums:  # It sends them once a step, so can afford that.
+            config.setdefault("communication_data_type", "fp32")
         zero = config.setdefault("zero_optimization", {})
         # With it, DeepSpeed 0.20 maps names to the wrong slices, and saved weights are scrambled.
         zero.pop("round_robin_gradients", None)
@@ -119,7 +125,8 @@ class DeepSpeedFile:
             "stage3_param_persistence_threshold": 10 * dim,
         }
         zero |= {key: size for key, size in sizes.items() if zero.get(key) == "auto"}
-        if self.stage == 3:  # By default it keeps a billion gathered weights for the backward pass.
+        if self.stage == 3:  # By default it gathers a billion weights ahead, and keeps as many.
+            zero.setdefault("stage3_max_live_parameters", live)
             zero.setdefault("stage3_max_reuse_distance", 0)
         return config
 

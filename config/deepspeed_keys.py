@@ -48,7 +48,9 @@ RULES: dict[str, Rule] = {
     **_each("", "wall_clock_breakdown memory_breakdown dump_state", SWITCH),
     **_each("", "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", SWITCH),
     "prescale_gradients": one_of(False),
-    "communication_data_type": one_of("fp32", "bf16", "fp16"),
+    **_each(
+        "", "communication_data_type data_types.grad_accum_dtype", one_of("fp32", "bf16", "fp16")
+    ),
     "tensor_parallel.autotp_size": WHOLE,
     **_each("", "bf16.enabled fp16.enabled fp16.auto_cast", or_auto(SWITCH)),
     **_each("fp16.", "loss_scale loss_scale_window initial_scale_power", NUMBER),

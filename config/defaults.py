@@ -10,7 +10,9 @@ from typing import NamedTuple
 from config.arguments import ModelArguments, RunArguments
 from config.checks import WITH_REFERENCE, check_shape
 from config.errors import UserError
+from config.launchers import under_launcher
 
+AUTO = "auto"  # In place of a DeepSpeed file: the plan chooses one.
 TEXT_WINDOW = 1024
 NEW_CHAT_CONTEXT = 8192
 PATH_KEYS = ("model.source", "model.base", "data.tokenizer", "data.chat_template")
@@ -23,18 +25,6 @@ class Rates(NamedTuple):
     peak: float
     warmup_steps: int
     decay_steps: int | None
-
-
-def under_launcher() -> bool:
-    return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
-def rank_count() -> int:
-    return int(os.environ["WORLD_SIZE"]) if under_launcher() else 1
-
-
-def ranks_on_this_node() -> int:
-    return int(os.environ.get("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def with_shape(model: ModelArguments) -> ModelArguments:
@@ -63,7 +53,7 @@ def with_defaults(args: RunArguments, ranks: int) -> RunArguments:
     if args.lora.rank:
         found["lora.alpha"] = args.lora.alpha or 2.0 * args.lora.rank
     if args.deepspeed or under_launcher() or ranks > 1:
-        found["deepspeed_config"] = args.deepspeed_config or "zero2"
+        found["deepspeed_config"] = args.deepspeed_config or AUTO
     first = Path(args.data.train[0] if args.data.train else "")
     name = re.sub(r"[^\w-]+", "", first.name.partition(".")[0]) or "run"
     found["output_dir"] = args.output_dir or f"checkpoints/{name}"

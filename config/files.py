@@ -1,6 +1,5 @@
 """Files: writing them whole or not at all, checking them, and telling ours from others."""
 
-import hashlib
 import os
 import secrets
 import shutil
@@ -8,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-import xxhash
 
 from config.errors import UserError
 
@@ -49,11 +46,6 @@ def remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 @contextmanager

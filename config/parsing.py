@@ -16,9 +16,10 @@ import yaml
 from config.arguments import RunArguments, options
 from config.checks import check_limits, check_training
 from config.deepspeed_file import DeepSpeedFile
-from config.defaults import rank_count, with_defaults
+from config.defaults import AUTO, with_defaults
 from config.errors import UserError
 from config.files import RUN_FILE, is_run_folder, without_repeats
+from config.launchers import rank_count
 
 RECIPES = Path(__file__).parent / "recipes"
 LISTS, NUMBERS = list[str] | None, list[int] | None
@@ -41,7 +42,7 @@ def parse_training(argv: Sequence[str] | None, prog: str, about: str) -> RunArgu
 def for_training(args: RunArguments, ranks: int) -> RunArguments:
     """Checked arguments, with all that is known before any data or model is read."""
     args = with_defaults(args, ranks)
-    if args.deepspeed_config:
+    if args.deepspeed_config and args.deepspeed_config != AUTO:
         args = DeepSpeedFile(args.deepspeed_config).adopt_into(args, ranks)
     check_training(args)
     return args

@@ -1,12 +1,13 @@
 """A micro-batch: examples laid end to end, with no padding."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from data.examples import Indices
 from data.tokens.lengths import Example
@@ -29,14 +30,14 @@ class Batch:
     shared: tuple[Tensor, Tensor] | None  # As `share_prefixes` gives them.
     extras: dict[str, Tensor]  # [size] each: what the task's loss needs beside the tokens.
 
+    def to(self, device: torch.device) -> "Batch":
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.pin_memory().to(device, non_blocking=True)
 
-def collate(
-    examples: Sequence[Example],
-    device: torch.device,
-    extras: Mapping[str, np.ndarray],
-    part: int = 0,
-    parts: int = 1,
-) -> Batch:
+        return self if device.type == "cpu" else Batch(**tree_map_only(Tensor, move, vars(self)))
+
+
+def collate(examples: Sequence[Example], part: int = 0, parts: int = 1) -> Batch:
     """Under sequence parallelism, a rank gets one of `parts` equal stretches of the tokens."""
     size, examples = len(examples), examples or [DUMMY]
     sides = ((e.rejected_at, e.length - e.rejected_at) for e in examples)
@@ -56,23 +57,22 @@ def collate(
     def stretch(pieces: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate([*pieces, np.zeros(parts, np.int64)])[first : first + width]
 
-    def move(values: np.ndarray, dtype: type = np.int64) -> Tensor:
-        tensor = torch.from_numpy(values.astype(dtype))
-        return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    def tensor(values: np.ndarray, dtype: type = np.int64) -> Tensor:
+        return torch.from_numpy(values.astype(dtype))
 
     ids = stretch([example.ids[: example.length] for example in examples])
     shared = share_prefixes(ids, boundaries.tolist()) if parts == 1 else None
     return Batch(
         size=size,
-        input_ids=move(ids),
-        positions=move(stretch([np.arange(length) for length in lengths])),
+        input_ids=tensor(ids),
+        positions=tensor(stretch([np.arange(length) for length in lengths])),
         lengths=lengths,
-        boundaries=move(boundaries, np.int32),
-        scored=move(rows[own]),
-        targets=move(np.concatenate(targets)[own]),
+        boundaries=tensor(boundaries, np.int32),
+        scored=tensor(rows[own]),
+        targets=tensor(np.concatenate(targets)[own]),
         offset=first,
-        shared=(move(shared[0]), move(shared[1])) if shared else None,
-        extras={name: move(values, np.float64) for name, values in extras.items()},
+        shared=(tensor(shared[0]), tensor(shared[1])) if shared else None,
+        extras={},
     )
 
 

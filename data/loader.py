@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +12,8 @@ import numpy as np
 from data.batch import Batch
 from data.examples import Examples, Indices
 from data.tokens.lengths import Example
+
+Collated = tuple[Indices, Batch]  # Which of a step's examples, and their micro-batch.
 
 
 class Step(NamedTuple):
@@ -28,35 +32,44 @@ class Loader(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
+@dataclass
 class TableLoader:
     """A step's examples depend on its number alone, so resuming is a seek."""
 
-    def __init__(
-        self,
-        examples: Examples,
-        batch_size: int,
-        order: Callable[[int], Indices],
-        make_step: Callable[[list[Example]], Step],
-    ) -> None:
-        """`order` gives the examples' indices in an epoch, whose last step may be short."""
-        self.examples, self.batch_size, self.make_step = examples, batch_size, make_step
-        self.order = lru_cache(maxsize=1)(order)
-        self.steps, self.steps_per_epoch = 0, math.ceil(len(examples) / batch_size)
+    examples: Examples
+    batch_size: int
+    order: Callable[[int], Indices]  # Of the examples in an epoch, whose last step may be short.
+    collate: Callable[[list[Example]], Iterable[Collated]]  # Runs during the step before.
+    make_step: Callable[[list[Example], list[Collated]], Step]  # May use the model.
+
+    def __post_init__(self) -> None:
+        self.order, self.thread = lru_cache(maxsize=1)(self.order), ThreadPoolExecutor(1)
+        self.steps_per_epoch = math.ceil(len(self.examples) / self.batch_size)
+        self.steps = 0
+        self.ahead: Future[tuple[list[Example], list[Collated]]] | None = None
 
     @property
     def epoch(self) -> float:
         return self.steps / self.steps_per_epoch
 
     def __next__(self) -> Step:
-        epoch, within = divmod(self.steps, self.steps_per_epoch)
-        start, self.steps = within * self.batch_size, self.steps + 1
-        return self.make_step(self.examples.take(self.order(epoch)[start:][: self.batch_size]))
+        ready = self.ahead.result() if self.ahead else self._read(self.steps)
+        self.steps += 1
+        self.ahead = self.thread.submit(self._read, self.steps)
+        return self.make_step(*ready)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps = state.get("steps", 0)
+        self.steps, self.ahead = state.get("steps", 0), None
+
+    def _read(self, step: int) -> tuple[list[Example], list[Collated]]:
+        epoch, within = divmod(step, self.steps_per_epoch)
+        examples = self.examples.take(
+            self.order(epoch)[within * self.batch_size :][: self.batch_size]
+        )
+        return examples, list(self.collate(examples))
 
 
 def shuffled(examples: int, seed: int, epoch: int) -> Indices:

@@ -5,6 +5,8 @@ It takes q, k and v as [tokens, heads, head_dim], and the head counts from those
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from inspect import signature
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import embedding, scaled_dot_product_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Without this switch, which torch 2.11 lacks, each query head needs its own copy of the keys.
+GROUPED: dict[str, Any] = dict.fromkeys({"enable_gqa"} & {*signature(varlen_attn).parameters}, True)
 
 
 @dataclass
@@ -25,11 +29,10 @@ class WithinDocuments:
         equal = len(set(self.lengths)) == 1
         # Full windows may get cuDNN's faster kernel, which is built anew for each shape.
         if _has_flash_kernel(q) and not (equal and self.lengths[0] % 256 == 0):
-            # torch 2.11's wrapper has no switch for grouped queries.
-            if (group := q.shape[1] // k.shape[1]) > 1:
+            if (group := q.shape[1] // k.shape[1]) > 1 and not GROUPED:
                 k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
             ends, longest = self.boundaries, max(self.lengths)
-            out = varlen_attn(q, k, v, ends, ends, longest, longest, window_size=(-1, 0))
+            out = varlen_attn(q, k, v, ends, ends, longest, longest, window_size=(-1, 0), **GROUPED)
             assert isinstance(out, Tensor)
             return out
         if equal:

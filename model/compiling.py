@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 
 from config.errors import RunError, first_line
 from config.logs import log
+from model.kernels import swiglu
 from model.llama import Llama
 
 LEAST_ROWS = 2  # Lengths 0 and 1 would each need a graph of their own.
@@ -20,18 +21,23 @@ NO_LIMITS = {"recompile_limit": 2**31, "accumulated_recompile_limit": 2**31}
 
 class Compiler:
     def __init__(self, model: Llama, blocks: bool) -> None:
-        """The modules stay, so parameters keep their names."""
+        """Without `blocks`, only what holds no parameter. The modules stay, with their names."""
         from torch._functorch import config
 
         # The trial is a forward pass, and must find a failure of the backward pass too.
         config.force_non_lazy_backward_lowering = True
         self.failure: str | None = None
         self.may_give_up = True  # Until the ranks have agreed to compile.
-        for block in model.model.layers if blocks else []:
-            for half in ("before_attention", "after_attention"):
-                setattr(block, half, self._compile_half(getattr(block, half)))
+        for block in model.model.layers:
+            halves = (block, "before_attention"), (block, "after_attention")
+            pointwise = (block.self_attn, "rotate"), (block.mlp, "swiglu")
+            for owner, name in halves if blocks else pointwise:
+                setattr(owner, name, self._compile_by_token(getattr(owner, name)))
         if not model.config.reward:
             model.lm_head.softmax = self._compile(model.lm_head.softmax)
+
+    def try_pointwise(self, device: torch.device) -> None:
+        self._compile(swiglu)(*torch.ones(2, 4, 8, device=device, requires_grad=True))
 
     def give_up(self, failure: str) -> None:
         if not self.may_give_up:
@@ -57,16 +63,16 @@ class Compiler:
 
         return call
 
-    def _compile_half(self, half: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = self._compile(half)
+    def _compile_by_token(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = self._compile(function)
 
         def call(*inputs: Any) -> Any:
             rows = len(inputs[0])
             if not torch.is_grad_enabled():  # Evaluation is too short to gain.
-                return half(*inputs)
+                return function(*inputs)
             if rows >= LEAST_ROWS:
                 return compiled(*inputs)
-            # A half treats each token alone, so rows of zeros change nothing.
+            # It treats each token alone, so rows of zeros change nothing.
             return tree_map(lambda x: x[:rows], compiled(*tree_map(_padded, inputs)))
 
         return call

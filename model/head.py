@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 # Logits in one chunk: enough rows for an efficient matrix product, and no more.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+# Added tokens can leave a vocabulary of any size, for which a GPU has only slow kernels.
+ALIGNMENT = {"cpu": 1, "cuda": 64}
 
 
 def chunk_rows(vocab_size: int, device: str) -> int:
@@ -104,20 +106,21 @@ def _in_chunks(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The targets' log-probabilities and, where `wanted`, the gradients of `hidden` and `weight`
     for the sum of the tokens' losses, each times its factor. All three are fp32."""
-    hidden, weight = hidden.to(kernels.dtype), weight.to(kernels.dtype)
+    hidden, weight, vocabulary = hidden.to(kernels.dtype), weight.to(kernels.dtype), len(weight)
+    if padding := -vocabulary % ALIGNMENT[hidden.device.type]:
+        weight = nn.functional.pad(weight, (0, 0, 0, padding))
     grad_hidden = torch.empty_like(hidden, dtype=torch.float32) if wanted[0] else None
     grad_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
     log_probabilities = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
     rows = chunk_rows(len(weight), hidden.device.type)
     # Rows a multiple of 4 KiB apart would compete for the same lines of a CPU's cache.
-    vocabulary, spacer = len(weight), 16 if hidden.is_cpu else 0
-    buffer = hidden.new_empty(min(rows, len(hidden)), vocabulary + spacer)
+    buffer = hidden.new_empty(min(rows, len(hidden)), len(weight) + 16 * hidden.is_cpu)
     for start in range(0, len(hidden), rows):
         span = slice(start, start + rows)
         chunk, ids = hidden[span], targets[span, None]
         spaced = buffer[: len(chunk)]
+        logits = torch.mm(chunk, weight.T, out=spaced[:, : len(weight)])  # [rows, vocabulary]
         spaced[:, vocabulary:] = -torch.inf
-        logits = torch.mm(chunk, weight.T, out=spaced[:, :vocabulary])  # [rows, vocabulary]
         log_probabilities[span] = kernels.differentiate(spaced, ids)
         grad_logits = logits  # They were turned into that in place.
         if grad_hidden is not None:
@@ -127,7 +130,11 @@ def _in_chunks(
             _add_product(grad_weight, grad_logits.T, weighted)
     if grad_hidden is not None and factors is not None:
         grad_hidden *= factors[:, None]
-    return log_probabilities[:, 0], grad_hidden, grad_weight
+    return (
+        log_probabilities[:, 0],
+        grad_hidden,
+        None if grad_weight is None else grad_weight[:vocabulary],
+    )
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -34,7 +34,7 @@ class RMSNorm(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.head_dim = config.head_dim
+        self.head_dim, self.rotate = config.head_dim, rotate
         queries, keys = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
         self.q_proj = nn.Linear(config.dim, queries, config.qkv_bias)
         self.k_proj = nn.Linear(config.dim, keys, config.qkv_bias)
@@ -51,7 +51,7 @@ class Attention(nn.Module):
             project(x).unflatten(1, (-1, self.head_dim))
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        return rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation), v
+        return self.rotate(self.q_norm(q), rotation), self.rotate(self.k_norm(k), rotation), v
 
 
 class FeedForward(nn.Module):
@@ -60,9 +60,10 @@ class FeedForward(nn.Module):
         self.gate_proj = nn.Linear(config.dim, config.ffn_dim, config.mlp_bias)
         self.up_proj = nn.Linear(config.dim, config.ffn_dim, config.mlp_bias)
         self.down_proj = nn.Linear(config.ffn_dim, config.dim, config.mlp_bias)
+        self.swiglu = swiglu
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(self.swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
 class Block(nn.Module):

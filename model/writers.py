@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from config.files import RUN_FILE, STATE_FILE, drafted, remove
+from data.checksums import OutputFolder
 from model.build import ModelSpec
 from model.config import LlamaConfig
 from model.formats.adapter import BASE_FOLDER, AdapterSource, write_adapter
 from model.formats.config_json import config_as_json, write_config
 from model.formats.meta import MetaSource
 from model.formats.source import ModelSource
-from model.formats.tensors import write_tensors
+from model.formats.tensors import share_out, write_tensors
 from model.vocabulary import Vocabulary
 from model.weights import shapes_of
 
@@ -35,10 +36,15 @@ class ModelWriter:
     def prepare(self, resuming: bool) -> None:
         """Write what all of a run's checkpoints share."""
 
-    def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
-        self.write_tokenizer(folder)
-        write_config(folder, self.config, dtype, self._token_ids())
-        self._write_generation_config(folder)
+    def shares(self, ranks: int) -> list[list[str]]:
+        """The weights that `write` must be given on each of the first few ranks."""
+        return share_out(shapes_of(self.config), ranks)
+
+    def write(self, folder: OutputFolder, weights: Tensors, dtype: torch.dtype) -> None:
+        if folder.rank == 0:
+            self.write_tokenizer(folder.path)
+            write_config(folder.path, self.config, dtype, self._token_ids())
+            self._write_generation_config(folder.path)
         write_tensors(folder, shapes_of(self.config), weights, dtype)
 
     def _write_generation_config(self, folder: Path) -> None:
@@ -75,7 +81,7 @@ class AdapterWriter(ModelWriter):
         super().__init__(spec.config, spec.vocabulary, source := spec.source)
         assert source
         self.base = base = source.base if isinstance(source, AdapterSource) else source
-        self.args, stored = spec.lora, base.tensors()
+        self.args, self.saved, stored = spec.lora, spec.saved, base.tensors()
         self.hashes = {"fingerprint": stored.fingerprint(), "checksum": stored.checksum()}
         # Another run may prune its checkpoint; and peft needs a folder with the right rope in it.
         in_a_run = Path(base.name, STATE_FILE).exists() or Path(base.name, "..", RUN_FILE).exists()
@@ -95,11 +101,16 @@ class AdapterWriter(ModelWriter):
             self._write_generation_config(draft)
             remove(self.kept_at)  # Of a start that saved nothing.
 
-    def write(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
-        self.write_tokenizer(folder)
-        self._write_generation_config(folder)
+    def shares(self, ranks: int) -> list[list[str]]:
+        return [self.saved]  # peft reads one file.
+
+    def write(self, folder: OutputFolder, weights: Tensors, dtype: torch.dtype) -> None:
+        if folder.rank:
+            return
+        self.write_tokenizer(folder.path)
+        self._write_generation_config(folder.path)
         config = config_as_json(self.config, dtype, self._token_ids())
         record = self.hashes | {"in_run": bool(self.kept_at), "config": config}
         tensors = ((name, tensor.to(dtype)) for name, tensor in weights)
         base = str(self.kept_at or self.base.name)
-        write_adapter(folder, tensors, self.args, self.config, base, record)
+        write_adapter(folder.path, tensors, self.args, self.config, base, record)

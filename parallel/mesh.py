@@ -1,4 +1,4 @@
-"""Tensor and sequence parallelism, laid over a model from outside with DeepSpeed's collectives.
+"""Tensor and sequence parallelism, laid over a model from outside.
 
 A rank's weights are cut before they are loaded, so none ever holds the whole model.
 """
@@ -14,9 +14,8 @@ from torch.nn import functional
 from model.attention import Attend, WithinDocuments
 from model.llama import Llama
 from model.weights import split_axis
-from parallel.ranks import TIMEOUT, Ranks
-from parallel.splitting import joined
-from parallel.zero import ColumnParallel, DistributedAttention, RowParallel, mark_as_split
+from parallel.ranks import Ranks
+from parallel.zero import DistributedAttention, mark_as_split
 
 
 class Mesh:
@@ -49,14 +48,6 @@ class Mesh:
 
     def get_model_parallel_world_size(self) -> int:
         return self.slice.count
-
-    def join(self, name: str, own: Tensor, whole: torch.Size) -> Tensor:
-        """A whole parameter, from each tensor peer's slice."""
-        if self.slice.axis(name) is None:
-            return own
-        slices = [torch.empty_like(own) for _ in range(self.slice.count)]
-        dist.all_gather(slices, own.detach().contiguous(), self.tensor)
-        return joined(name, slices, whole)
 
 
 def split_tensors(model: Llama, mesh: Mesh) -> None:
@@ -96,21 +87,36 @@ def split_sequences(model: Llama, mesh: Mesh) -> None:
         return lambda q, k, v: ulysses(q[None], k[None], v[None], batch_dim_idx=0)[0]
 
     model.across_ranks = across_ranks
-    model.sum_over_ranks = lambda sums: RowParallel.apply(mesh.sequence, sums.clone(), False)
+    model.sum_over_ranks = lambda sums: SumOverRanks.apply(sums, mesh.sequence, False)
 
 
 def _own_group(members: Tensor) -> Any:
     if len(members) == 1:
         return dist.group.WORLD
-    return dist.new_subgroups_by_enumeration(members.tolist(), timeout=TIMEOUT)[0]
+    return dist.new_subgroups_by_enumeration(members.tolist())[0]
+
+
+class SumOverRanks(torch.autograd.Function):
+    """Sums the values, or `backwards` their gradient. Without gradients, DeepSpeed's own would
+    build a kernel with nvcc."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: Any, backwards: bool) -> Tensor:
+        ctx.group, ctx.backwards = group, backwards
+        return values if backwards else _summed(group, values)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
+        (grad,) = grad_outputs
+        return _summed(ctx.group, grad) if ctx.backwards else grad, None, None
 
 
 def _sum_gradient(group: Any, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    return ColumnParallel.apply(group, output)
+    return SumOverRanks.apply(output, group, True)
 
 
 def _sum_output(group: Any, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    return RowParallel.apply(group, output, False)
+    return SumOverRanks.apply(output, group, False)
 
 
 def _summed(group: Any, values: Tensor) -> Tensor:
@@ -152,5 +158,6 @@ def _differentiate(group: Any, span: tuple[int, int], logits: Tensor, ids: Tenso
 def _join_logits(mesh: Mesh, head: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     if len(inputs) > 1:  # With targets, the head gives scores, which are whole already.
         return output
-    whole = torch.Size([mesh.slice.count * output.shape[1], len(output)])
-    return mesh.join("lm_head", output.T.contiguous(), whole).T
+    slices = [torch.empty_like(output) for _ in range(mesh.slice.count)]
+    dist.all_gather(slices, output, mesh.tensor)
+    return torch.cat(slices, 1)

@@ -1,7 +1,7 @@
 """Running a model on examples that are shared out among the ranks."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -14,8 +14,7 @@ from torch import nn
 from tqdm import tqdm
 
 from data.batch import Batch, collate
-from data.examples import Indices
-from data.loader import balanced_shards
+from data.loader import Collated, balanced_shards
 from data.tokens.lengths import Example
 from model.compiling import Compiler
 from model.llama import Llama, Output
@@ -33,23 +32,18 @@ class ModelRunner:
     def accumulation_steps(self, examples: int) -> int:
         return math.ceil(examples / (self.ranks.data_size * self.micro_batch_size))
 
-    def shards(self, examples: Sequence[Example], room_for: int = 0) -> list[Indices]:
-        """Which examples go into each of this rank's micro-batches.
-
-        All ranks get the same number, enough for `room_for` examples even if there are fewer.
-        """
+    def micro_batches(self, examples: Sequence[Example], room_for: int = 0) -> Iterator[Collated]:
+        """This rank's, on the host. All ranks get the same number, enough for `room_for` examples
+        even if there are fewer."""
         ranks, count = self.ranks, self.accumulation_steps(room_for or len(examples))
         lengths = np.array([example.length for example in examples])
         shards = balanced_shards(lengths, ranks.data_size * count)
-        return shards[ranks.rank // ranks.peers :: ranks.data_size]
+        for shard in shards[ranks.rank // ranks.peers :: ranks.data_size]:
+            yield shard, self.collate([examples[row] for row in shard])
 
-    def batch(
-        self, examples: Sequence[Example], shard: Iterable[int], extras: Mapping[str, np.ndarray]
-    ) -> Batch:
-        ranks, rows = self.ranks, list(shard)
-        own = {name: values[rows] for name, values in extras.items()}
-        part = ranks.rank // ranks.tensor % ranks.sequence
-        return collate([examples[row] for row in rows], ranks.device, own, part, ranks.sequence)
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        ranks = self.ranks
+        return collate(examples, ranks.rank // ranks.tensor % ranks.sequence, ranks.sequence)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -64,8 +58,8 @@ class ModelRunner:
         while some := list(islice(remaining, MOST_AT_ONCE)):
             found = torch.zeros(len(some), 2, dtype=torch.float64, device=device)
             with self.evaluating():
-                for shard in self.with_bar(self.shards(some)):
-                    values = self.module(self.batch(some, shard, {}), output)
+                for shard, batch in self.with_bar(self.micro_batches(some)):
+                    values = self.module(batch.to(device), output)
                     if len(shard):
                         values = values.view(len(shard), -1).double()
                         found[torch.from_numpy(shard), : values.shape[1]] = values
@@ -82,8 +76,11 @@ def compile_model(
 ) -> None:
     """Every rank tries the same batch. If one fails, as with no C++ compiler, none compiles."""
     compiler = Compiler(model, blocks)
-    with torch.set_grad_enabled(blocks):
-        runner.module(runner.batch(trial, range(len(trial)), {}), output)
+    device = runner.ranks.device
+    with torch.set_grad_enabled(blocks):  # ZeRO-3 would wait for the backward pass.
+        runner.module(runner.collate(trial).to(device), output)
+    if not blocks:
+        compiler.try_pointwise(device)
     for failure in filter(None, runner.ranks.gather(compiler.failure)):
         compiler.give_up(failure)
     compiler.may_give_up = runner.ranks.size == 1

@@ -1,30 +1,31 @@
 """DeepSpeed's engine and its partitioned state. Every use of a private name is in this module."""
 
-import os
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from importlib import import_module
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import nn
 
 from config.deepspeed_import import deepspeed
 from config.errors import UserError
 from optim.parts import Part
+from parallel.splitting import Slice
 
-utils = deepspeed.utils
-ColumnParallel = deepspeed.module_inject.layers.ColumnParallel
-RowParallel = deepspeed.module_inject.layers.RowParallel
+ZERO_OPTIMIZATION = deepspeed.runtime.zero.config.ZERO_OPTIMIZATION
 DistributedAttention = import_module("deepspeed.sequence.layer").DistributedAttention
 
 # This op is compiled on first use on a CPU: half a minute, and an error with no compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 # It says this of Muon, which the tests here cover on every stage.
-utils.logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
+deepspeed.utils.logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
 
 
 def refuse_slow_fp16(stage: int) -> None:
@@ -36,18 +37,22 @@ def refuse_slow_fp16(stage: int) -> None:
 
 
 class Partitioner:
-    """Hands parameters to ZeRO-3 one at a time, which then keeps this rank's share of each."""
+    """Hands blank parameters to ZeRO-3 one at a time, which keeps room for this rank's part."""
 
     def __init__(self, config: dict[str, Any], groups: Any) -> None:
         self.config, self.groups = config, groups
         self.first: Any = None
 
     def __call__(self, parameter: nn.Parameter) -> None:
-        if self.first is not None:
-            self.first.convert_to_zero_parameters(param_list=[parameter])
-            return
-        self.first = parameter
-        with redirect_stdout(sys.stderr):
+        # ZeRO would first send each one whole to all ranks.
+        with (
+            patch.object(deepspeed.comm, "broadcast", lambda *_: None),
+            redirect_stdout(sys.stderr),
+        ):
+            if self.first is not None:
+                self.first.convert_to_zero_parameters(param_list=[parameter])
+                return
+            self.first = parameter
             deepspeed.zero.Init(
                 module=nn.ParameterList([parameter]),
                 data_parallel_group=self.groups.zero,
@@ -61,7 +66,13 @@ def start_engine(
     model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], groups: Any
 ) -> Any:
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # In DeepSpeed's code.
-    with redirect_stdout(sys.stderr):
+    # For fp32 sums of bf16 gradients on stage 1, DeepSpeed would take another optimizer, with
+    # another checkpoint format. ZeRO's own sums them so too, as it does with offload.
+    wrapper = ZERO_OPTIMIZATION if config["zero_optimization"].get("stage") else None
+    choice = patch.object(
+        deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", lambda *_: wrapper
+    )
+    with redirect_stdout(sys.stderr), choice:
         engine, *_ = deepspeed.initialize(
             model=model, optimizer=optimizer, config=config, mpu=groups
         )
@@ -97,49 +108,51 @@ def mark_as_split(parameter: Any, is_split: bool) -> None:
     parameter.tensor_model_parallel = is_split
 
 
-def get_master(parameter: nn.Parameter) -> Tensor:
-    """The whole fp32 weight. Every rank must ask."""
-    return utils.safe_get_full_fp32_param(parameter)
+def equal_part(shape: torch.Size, group: Any) -> tuple[int, int]:
+    """The start and the size of this rank's part, as ZeRO-3 cuts a parameter, less its padding."""
+    return Slice(dist.get_rank(group), dist.get_world_size(group)).span(shape.numel())
 
 
-def find_parts(
-    engine: Any, trained: dict[str, nn.Parameter], shapes: dict[str, torch.Size]
+def live_part(parameter: Any, shape: torch.Size, group: Any) -> Part:
+    """What ZeRO-3 keeps of a parameter to compute with."""
+    return Part(shape, parameter.ds_tensor, 0, *equal_part(shape, group))
+
+
+def master_parts(
+    engine: Any, trained: dict[str, nn.Parameter], shapes: dict[str, torch.Size], group: Any
 ) -> dict[str, Part]:
     """Where this rank's share of each parameter lies in the optimizer's flat buffers."""
     zero, parts = engine.optimizer, {}
-    if engine.zero_optimization_stage() == 3:
+    if not engine.zero_optimization_stage():  # Each rank has all, and answers for a part.
         for name, parameter in trained.items():
-            group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
-            start = size * torch.distributed.get_rank(zero.dp_process_group)
-            size = max(min(size, shapes[name].numel() - start), 0)  # The rest is padding.
-            flat = zero.fp32_partitioned_groups_flat[group]
-            parts[name] = Part(shapes[name], flat, offset, start, size)
-        return parts
-    groups = zip(zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True)
-    flats = {id(parameter): flat for group, flat in groups for parameter in group}
-    for name, parameter in trained.items():
-        where = 0, 0, 0
-        if mapping := parameter._hp_mapping:  # type: ignore[attr-defined]
-            in_flat, in_whole = mapping.hp_fragment_address, mapping.lp_fragment_address
-            where = in_flat.start, in_whole.start, in_whole.numel
-        parts[name] = Part(shapes[name], flats[id(parameter)], *where)
+            start, size = equal_part(shapes[name], group)
+            parts[name] = Part(shapes[name], parameter, start, start, size)
+    elif engine.zero_optimization_stage() == 3:
+        for name, parameter in trained.items():
+            index, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+            flat = zero.fp32_partitioned_groups_flat[index]
+            parts[name] = Part(shapes[name], flat, offset, *equal_part(shapes[name], group))
+    else:
+        groups = zip(zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True)
+        flats = {id(parameter): flat for members, flat in groups for parameter in members}
+        for name, parameter in trained.items():
+            where = 0, 0, 0
+            if mapping := parameter._hp_mapping:  # type: ignore[attr-defined]
+                in_flat, in_whole = mapping.hp_fragment_address, mapping.lp_fragment_address
+                where = in_flat.start, in_whole.start, in_whole.numel
+            parts[name] = Part(shapes[name], flats[id(parameter)], *where)
     return parts
 
 
-@contextmanager
-def deferred_write_errors(engine: Any, write: Callable[[Any, str], None]) -> Iterator[None]:
-    """Raise a failed write only after the save's barriers, at which the other ranks would hang."""
-    errors: list[OSError] = []
+def checkpoint_files(engine: Any, folder: Path, tag: str, state: dict[str, Any]) -> dict[str, Any]:
+    """What the engine's save writes on this rank, by path. We write it after the save's
+    barriers, where the others would wait for a slow disk, or hang on a full one."""
+    files: dict[str, Any] = {}
 
-    def save(state_dict: Any, path: str) -> None:
-        try:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            write(state_dict, path)
-        except OSError as error:
-            errors.append(error)
+    def keep(state_dict: Any, path: str) -> None:
+        # On stages 0 to 2 this is one more copy of the whole model.
+        files[path] = state_dict | {"module": {}} if "module" in state_dict else state_dict
 
-    engine.checkpoint_engine.save = save
-    engine.checkpoint_engine.makedirs = lambda *args, **kwargs: None
-    yield
-    if errors:
-        raise errors[0]
+    with patch.multiple(engine.checkpoint_engine, save=keep, makedirs=lambda *_, **__: None):
+        engine.save_checkpoint(folder, tag, state, False, exclude_frozen_parameters=True)
+    return files

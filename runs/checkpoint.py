@@ -10,7 +10,8 @@ import xxhash
 from safetensors.numpy import load_file
 
 from config.errors import UserError
-from config.files import STATE_FILE, checksum
+from config.files import STATE_FILE
+from data.checksums import Digest, digests
 from runs.migrations import upgraded
 from runs.state import FORMAT_VERSION, RunRecord, TrainState
 
@@ -27,7 +28,7 @@ class Checkpoint:
     path: Path
     state: TrainState
     run: RunRecord
-    files: dict[str, dict[str, Any]]  # Each file's bytes and checksum, by its relative path.
+    files: dict[str, Digest]  # By relative path, in the order of the ranks that wrote them.
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -53,8 +54,8 @@ class Checkpoint:
 
     def verify(self, names: list[str]) -> None:
         """People edit a model's settings, and that says nothing against its weights."""
-        for name in (name for name in names if name != "generation_config.json"):
-            if (fault := self._fault(name)) and not _is_editable(self.path / name):
+        for name, fault in self._faults(names).items():
+            if name != "generation_config.json" and not _is_editable(self.path / name):
                 raise DamagedError(f"{self.path} is damaged: {name} {fault}")
 
     def verify_weights(self) -> None:
@@ -68,15 +69,18 @@ class Checkpoint:
         return self.path.is_dir() and {p.name for p in self.path.glob("[!.]*")} <= own
 
     def edited(self) -> list[str]:
-        return [name for name in self.files if name.endswith(EDITABLE) and self._fault(name)]
+        return list(self._faults([name for name in self.files if name.endswith(EDITABLE)]))
 
-    def _fault(self, name: str) -> str | None:
-        file, expected = self.path / name, self.files[name]
-        if not file.is_file():
-            return "is missing"
-        if file.stat().st_size != expected["bytes"]:
-            return f"has {file.stat().st_size:,} bytes, not {expected['bytes']:,}"
-        return "fails its checksum" if checksum(file) != expected["checksum"] else None
+    def _faults(self, names: list[str]) -> dict[str, str]:
+        faults = {name: "is missing" for name in names if not (self.path / name).is_file()}
+        there = [name for name in names if name not in faults]
+        blocks = {self.path / name: self.files[name]["block"] for name in there}
+        for name, found in zip(there, digests(list(blocks), blocks), strict=True):
+            if found["bytes"] != (expected := self.files[name]["bytes"]):
+                faults[name] = f"has {found['bytes']:,} bytes, not {expected:,}"
+            elif found != self.files[name]:
+                faults[name] = "fails its checksum"
+        return faults
 
 
 def refuse_newer(path: Path, version: int) -> None:

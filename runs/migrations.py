@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from data.checksums import Digest
 from data.examples import Examples, Indices
 from data.records.fields import IN_MESSAGE, NOTED, USED, Note
 from data.splits import Splits
@@ -43,12 +44,17 @@ def upgraded(raw: dict[str, Any], logged_step: int = 0) -> dict[str, Any]:
             "given": [key for key in changed if key not in COMPUTED_1],
             "held_out": None,  # It can be worked out only from the examples.
             "architecture": {},
+            "files": {name: _as_one_block(**facts) for name, facts in raw.get("files", {}).items()},
             "loader": {"steps": raw.get("step")},
             "overflows": max(-raw.get("steps_at_scale", 0), 0),
             "steps_at_scale": max(raw.get("steps_at_scale", 0), 0),
             "finished": logged_step >= raw["steps"],
         }
     return raw | {"format_version": FORMAT_VERSION}
+
+
+def _as_one_block(bytes: int, checksum: str) -> Digest:
+    return Digest(bytes=bytes, block=max(bytes, 1), checksums=[checksum])
 
 
 def held_out_rows(run: RunRecord, examples: Examples) -> Indices:

@@ -13,6 +13,7 @@ from typing import IO, Any, cast
 import torch
 from torch import Tensor
 
+from data.checksums import OutputFolder
 from optim.parts import Part
 from parallel.splitting import Slice, joined
 from runs.checkpoint import Checkpoint
@@ -34,9 +35,11 @@ def read_moments(
     """
     count = checkpoint.run.layout.tensor
     wanted = {name: range(shape.numel()) for name, shape in shapes.items()}
-    if parts and count == own.count == 1:
-        wanted = {name: range(part.start, part.start + part.size) for name, part in parts.items()}
     cut = {name: Slice(0, count).shape(name, shape) for name, shape in shapes.items()}
+    if count == own.count:
+        wanted |= {name: range(p.start, p.start + p.size) for name, p in (parts or {}).items()}
+        yield from _of_tensor_rank(checkpoint, own.index, cut, wanted)
+        return
     for slices in zip(
         *(_of_tensor_rank(checkpoint, index, cut, wanted) for index in range(count)), strict=True
     ):
@@ -124,11 +127,11 @@ def _rank(file: Path) -> int:
 
 
 def torch_save(
-    state: Any, path: Path | str, after_write: Callable[[], None] = lambda: None
+    state: Any, folder: OutputFolder, name: str, after_write: Callable[[], None] = lambda: None
 ) -> None:
     """torch.save, but a full disk raises the OSError that says so."""
     try:
-        with open(path, "wb") as file:
+        with folder.open(name) as file:
 
             def write(data: bytes) -> None:
                 file.write(data)

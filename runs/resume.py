@@ -17,6 +17,7 @@ from data.splits import Splits
 from model.config import SHAPE
 from model.formats.source import ModelSource
 from optim.schedules import build_schedule
+from parallel.ranks import Ranks
 from runs.checkpoint import Checkpoint
 from runs.folder import RunFolder
 from runs.migrations import read_differently
@@ -63,16 +64,16 @@ def open_start(args: ModelArguments, start: Checkpoint | None) -> ModelSource | 
 
 
 def source_fingerprint(
-    args: ModelArguments, opened: ModelSource | None, start: Checkpoint | None
+    args: ModelArguments, opened: ModelSource | None, start: Checkpoint | None, ranks: Ranks
 ) -> str | None:
     if not (opened and args.source):
         return None
-    if not start or start.run.settings[SOURCE] != args.source:
+    if not start or all(ranks.gather(start.run.settings[SOURCE] != args.source)):
         return (open_source(args) if start else opened).tensors().fingerprint()
     # A hub model, or another run's best, may move on or be pruned while this run is under way.
     path = Path(args.source)
-    if path.exists() and not path.is_symlink() and not is_run_folder(path):
-        with suppress(UserError):  # What is gone is not needed.
+    if all(ranks.gather(path.exists() and not path.is_symlink() and not is_run_folder(path))):
+        with suppress(UserError), ranks.reading(path):  # What is gone is not needed.
             return open_source(args).tensors().fingerprint()
     return start.run.source_fingerprint
 

@@ -5,17 +5,18 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from torch import Tensor
 
-from config.files import DRAFT, STATE_FILE, checksum, drafted, remove, sync
+from config.files import DRAFT, STATE_FILE, drafted, remove, sync
 from config.logs import log
+from data.checksums import Digest, OutputFolder, digests
+from data.loader import balanced_shards
 from model.weights import DTYPES
 from model.writers import ModelWriter
 from parallel.ranks import Ranks
@@ -118,40 +119,48 @@ class CheckpointStore:
         self.damaged = {}
 
     def verify(self, checkpoint: Checkpoint) -> None:
-        with self.ranks.together(f"reading {checkpoint.path}"):
-            checkpoint.verify(sorted(checkpoint.files)[self.ranks.rank :: self.ranks.size])
+        with self.ranks.reading(checkpoint.path):
+            checkpoint.verify(list(checkpoint.files))
 
     def save(
         self,
         state: TrainState,
         weights: Iterator[tuple[str, Tensor]],
         task_state: dict[str, np.ndarray],
-        save_optimizer: Callable[[Path], None],
+        save_optimizer: Callable[[OutputFolder], None],
     ) -> None:
-        """The first rank writes the `weights`, and every rank calls `save_optimizer`."""
+        """`weights` is this rank's share of the model, as the writer deals them."""
         settings = self.run.settings
         with self._writing(state, self.run) as draft:
-            with self.ranks.together(f"saving {draft}"):
+            with self.ranks.together(f"saving {draft.path}"):
                 try:
                     if self.ranks.is_first:
                         sync(self.folder / METRICS_FILE)
                         if task_state:
-                            (draft / TASK_FILE).write_bytes(safetensors.numpy.save(task_state))
-                        self.writer.write(draft, weights, DTYPES[settings["train.save_dtype"]])
+                            (draft.path / TASK_FILE).write_bytes(safetensors.numpy.save(task_state))
+                    self.writer.write(draft, weights, DTYPES[settings["train.save_dtype"]])
                 finally:
                     for _ in weights:  # Gathering takes every rank, even if the writer has failed.
                         pass
             if settings["train.save"] == "all":
-                with self.ranks.together(f"saving {draft}"):
+                with self.ranks.together(f"saving {draft.path}"):
                     save_optimizer(draft)
         self.prune(settings["train.keep_last"])
         log.debug("Saved %s", self.checkpoints[-1].path.name)
 
     def take_copy(self, checkpoint: Checkpoint) -> None:
-        with self._writing(checkpoint.state, checkpoint.run) as draft:
-            skip = shutil.ignore_patterns(STATE_FILE)
-            copy = partial(shutil.copytree, checkpoint.path, draft, ignore=skip, dirs_exist_ok=True)
-            self.write(f"copying {checkpoint.path}", copy)
+        names = [name for name in checkpoint.files if (checkpoint.path / name).is_file()]
+        sizes = np.array([checkpoint.files[name]["bytes"] for name in names])
+        with (
+            self._writing(checkpoint.state, checkpoint.run) as draft,
+            self.ranks.together(f"copying {checkpoint.path}"),
+        ):
+            for index in balanced_shards(sizes, draft.ranks)[draft.rank]:
+                with (
+                    (checkpoint.path / names[index]).open("rb") as old,
+                    draft.open(names[index]) as new,
+                ):
+                    shutil.copyfileobj(old, new)
 
     def prune(self, keep_last: int) -> None:
         """Spare the best, the newest and any that were renamed, and point the links."""
@@ -161,7 +170,7 @@ class CheckpointStore:
         self.write(f"pruning {self.folder}", lambda: self._tidy(stale))
 
     @contextmanager
-    def _writing(self, state: TrainState, run: RunRecord) -> Iterator[Path]:
+    def _writing(self, state: TrainState, run: RunRecord) -> Iterator[OutputFolder]:
         """A folder for all ranks to write into. It becomes a checkpoint if the block succeeds."""
         loss = "" if state.eval_loss is None else f"_loss-{state.eval_loss:.4f}"
         path = self.folder / f"step-{state.step:06d}{loss}"
@@ -176,8 +185,8 @@ class CheckpointStore:
         with drafting:
             draft = self.write(doing, lambda: drafting.enter_context(drafted(path)))
             self.write(doing, draft.mkdir)
-            yield draft
-            checkpoint = Checkpoint(path, replace(state), run, self._flush(draft, doing))
+            yield (folder := OutputFolder(draft, self.ranks.rank, self.ranks.size))
+            checkpoint = Checkpoint(path, replace(state), run, self._flush(folder, doing))
             self.write(doing, publish)
         self.checkpoints = sorted([*self.checkpoints, checkpoint], key=lambda c: c.state.step)
 
@@ -191,17 +200,20 @@ class CheckpointStore:
         copies = [c.path for c in self.checkpoints if c.path.name in LINKS]
         return {path: _rename_uniquely(path, f"copy-of-{path.name}") for path in copies}
 
-    def _flush(self, draft: Path, doing: str) -> dict[str, dict[str, Any]]:
-        """Flush and checksum the files, each rank its share."""
-        paths = self.ranks.on_first(doing, lambda: sorted(draft.rglob("*")))
-        mine = {}
+    def _flush(self, draft: OutputFolder, doing: str) -> dict[str, Digest]:
+        """Each rank flushes what it wrote. The first also reads back what libraries wrote."""
+        own = dict(draft.written)
+        known = {path for paths in self.ranks.gather(list(own)) for path in paths}
         with self.ranks.together(doing):
-            for path in paths[self.ranks.rank :: self.ranks.size]:
+            others = sorted({*draft.path.rglob("*")} - known) if self.ranks.is_first else []
+            files = [path for path in others if path.is_file()]
+            own |= zip(files, digests(files), strict=True)
+            for path in {*own, *others}:
                 sync(path)
-                if path.is_file():
-                    facts = {"bytes": path.stat().st_size, "checksum": checksum(path)}
-                    mine[str(path.relative_to(draft))] = facts
-        return {name: facts for share in self.ranks.gather(mine) for name, facts in share.items()}
+        named = {str(path.relative_to(draft.path)): digest for path, digest in own.items()}
+        return {
+            name: digest for share in self.ranks.gather(named) for name, digest in share.items()
+        }
 
     def _tidy(self, stale: list[Checkpoint]) -> None:
         for name, target in zip(LINKS, (self.best, self.latest), strict=True):

@@ -1,6 +1,7 @@
 """A task: which records it reads, how they become steps, and the loss on a micro-batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -12,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from config.arguments import RunArguments
 from data.batch import Batch
 from data.examples import Examples, Indices
-from data.loader import Loader, Step, TableLoader, shuffled
+from data.loader import Collated, Loader, Step, TableLoader, shuffled
 from data.records.schemas import RecordKind
 from data.splits import Splits
 from data.tokens.lengths import Example
@@ -47,15 +48,20 @@ class Task:
 
     def loader(self, examples: Examples, runner: ModelRunner) -> Loader:
         order = partial(self.order, len(examples))
-        make_step = partial(self.step, runner, room_for=self.batch_size)
-        return TableLoader(examples, self.batch_size, order, make_step)
+        collate = partial(runner.micro_batches, room_for=self.batch_size)
+        return TableLoader(examples, self.batch_size, order, collate, partial(self.step, runner))
 
     def order(self, examples: int, epoch: int) -> Indices:
         return shuffled(examples, self.seed, epoch)
 
-    def step(self, runner: ModelRunner, examples: list[Example], room_for: int = 0) -> Step:
-        extras, shards = self.extras(examples, runner), runner.shards(examples, room_for)
-        batches = (runner.batch(examples, shard, extras) for shard in shards)
+    def step(
+        self, runner: ModelRunner, examples: list[Example], collated: Iterable[Collated]
+    ) -> Step:
+        extras = {k: torch.tensor(v).double() for k, v in self.extras(examples, runner).items()}
+        batches = (
+            replace(batch, extras={k: v[shard] for k, v in extras.items()}).to(runner.ranks.device)
+            for shard, batch in collated
+        )
         return Step(batches, examples, self.count(examples))
 
     def eval_steps(self, examples: Examples) -> list[Indices]:
@@ -67,7 +73,8 @@ class Task:
         totals: dict[str, Tensor] = {}
         count = 0
         for indices in self.eval_steps(examples):
-            step = self.step(runner, examples.take(indices))
+            some = examples.take(indices)
+            step = self.step(runner, some, runner.micro_batches(some))
             count += step.divisor
             with runner.evaluating():
                 for batch in runner.with_bar(step.batches):

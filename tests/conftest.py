@@ -7,7 +7,7 @@ os.environ["HF_DATASETS_CACHE"] = CACHE.name
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 # Exact comparisons need a CPU. The GPU tests are chosen with LLAMATRAIN_GPU_TESTS=1.
-if not os.environ.get("LLAMATRAIN_GPU_TESTS"):
+if os.environ.get("LLAMATRAIN_GPU_TESTS") != "1":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest  # noqa: E402

@@ -1,12 +1,17 @@
 """Faults to bring about in a real run, each on one rank."""
 
+import json
 import os
 import resource
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import timedelta
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
+from data.checksums import OutputFolder
 from trainer.sft import SFTrainer
 
 
@@ -51,7 +56,7 @@ def no_room(rank, step, largest):
 
 
 @contextmanager
-def fp16_overflow(rank, steps):
+def fp16_overflow(rank=0, steps=()):
     """DeepSpeed refuses fp16 on a CPU that is slow at it, but its arithmetic works there."""
     from config.deepspeed_import import deepspeed
 
@@ -79,4 +84,96 @@ def recompile_limit(rank):
     """One rank may compile one graph for a function, and no more."""
     torch.compiler.reset()
     with torch._dynamo.config.patch({"recompile_limit": 1} if is_rank(rank) else {}):
+        yield
+
+
+@contextmanager
+def as_if_large(*fault):
+    """A tiny model is shared out, and its files hashed in many blocks, as a large one's are."""
+    with (
+        patch("model.formats.tensors.LEAST_SHARE", 1),
+        patch("data.checksums.BLOCK_BYTES", 1000),
+        globals()[fault[0]](*fault[1:]) if fault else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
+def memory_of(size):
+    with patch("trainer.planning.hardware.device_memory", lambda *_: size):
+        yield
+
+
+@contextmanager
+def slow_disk(rank):
+    """One rank takes longer over a file than a step's collectives may wait."""
+    original, set_timeout = OutputFolder.open, torch.distributed.distributed_c10d._set_pg_timeout
+
+    def slow(folder, name):
+        time.sleep(4 * (is_rank(rank) and "optim" in name))
+        return original(folder, name)
+
+    def save(trainer, save=SFTrainer.save):
+        torch.distributed.barrier()
+        set_timeout(timedelta(seconds=2))
+        save(trainer)
+        set_timeout(timedelta(minutes=30))
+
+    with patch.object(OutputFolder, "open", slow), patch.object(SFTrainer, "save", save):
+        yield
+
+
+@contextmanager
+def watched(stem):
+    """No fault: writes what this rank did to STEM.RANK."""
+    from benchmarks.traffic_rank import counting
+    from config.deepspeed_import import deepspeed
+
+    seen, accelerator = {"gathered": 0, "waits": 0}, deepspeed.get_accelerator()
+    original, graphs = SFTrainer.train_step, torch._dynamo.utils.counters["stats"]
+
+    def train_step(trainer, step):
+        def note(*_):
+            whole = sum(parameter.numel() for parameter in trainer.model.parameters())
+            seen["gathered"] = max(seen["gathered"], whole)
+
+        def sums(*args, sums=trainer.task.sums):
+            with patch.object(accelerator, "synchronize") as wait:
+                found = sums(*args)
+            seen["waits"] += wait.call_count
+            return found
+
+        seen["threads"] = torch.get_num_threads()
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(trainer.task, "sums", sums))
+            for block in trainer.model.model.layers:
+                stack.enter_context(block.mlp.register_forward_pre_hook(note))
+            return original(trainer, step)
+
+    torch.compiler.reset()
+    before = graphs["unique_graphs"]
+    with as_if_large(), patch.object(SFTrainer, "train_step", train_step), counting() as phases:
+        yield
+    seen |= phases | {"graphs": graphs["unique_graphs"] - before}
+    Path(f"{stem}.{os.environ['RANK']}").write_text(json.dumps(seen))
+
+
+@contextmanager
+def eight_cores(*fault):
+    threads = torch.get_num_threads()
+    with (
+        patch("parallel.ranks.usable_cores", lambda: set(range(8))),
+        patch("psutil.cpu_count", lambda logical: os.cpu_count()),
+        globals()[fault[0]](*fault[1:]),
+    ):
+        yield
+    torch.set_num_threads(threads)
+
+
+@contextmanager
+def no_nvcc():
+    """On a GPU, this call of DeepSpeed's builds a kernel."""
+    from config.deepspeed_import import deepspeed
+
+    with patch.object(deepspeed.comm, "inference_all_reduce", side_effect=RuntimeError("no nvcc")):
         yield

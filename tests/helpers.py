@@ -201,7 +201,8 @@ def saved_steps(folder):
 
 
 def weights(checkpoint):
-    return load_file(checkpoint / "model.safetensors")
+    files = [*checkpoint.glob("model-*.safetensors")] or [checkpoint / "model.safetensors"]
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def assert_same_curves(folder, reference, tolerance=0.0, keys=CURVES):

@@ -36,7 +36,7 @@ def ours(folder, device=CPU, recompute=False):
 
 def batch_of(documents, device=CPU, start=1):
     examples = [Example(np.array(ids), len(ids), [start, len(ids)]) for ids in documents]
-    return collate(examples, device, {})
+    return collate(examples).to(device)
 
 
 def logits(model, documents):

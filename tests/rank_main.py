@@ -18,7 +18,9 @@ from config.process import exit_without_teardown
 
 def main():
     plan = Path(sys.argv[1])
-    torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    # NCCL wants a card for each rank. Over gloo, ranks can share one.
+    enough = torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"])
+    torch.distributed.init_process_group("nccl" if enough else "gloo")
     results, linear = {}, torch.nn.functional.linear
     for name, (command, fault) in json.loads(plan.read_text()).items():
         print(f"job {name}", flush=True)

@@ -66,13 +66,12 @@ def test_the_tutorial_runs(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", ["data.md", "methods.md"])
 def test_every_sample_record_gives_an_example(tmp_path, page):
-    samples = "".join(
-        re.findall(r"```json\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    )
-    (tmp_path / "samples.jsonl").write_text(samples)
-    assert len(
-        inspect(tmp_path / "samples.jsonl", "--data.chat_template builtin")
-    ) == samples.count("\n")
+    blocks = re.findall(r"```json\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    for samples in blocks:
+        (tmp_path / "samples.jsonl").write_text(samples)
+        flags = "--data.chat_template builtin", "--task kto" * ("kto_tag" in samples)
+        assert len(inspect(tmp_path / "samples.jsonl", *flags)) == samples.count("\n")
+    assert blocks
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -217,7 +217,7 @@ def test_a_key_that_a_record_repeats_is_refused(tmp_path):
 
 def test_a_huge_chat_is_refused_at_once(file):
     data = file({"prompt": "word " * 2_000_000, "response": "A."})
-    assert "line 1: the record has 10,000," in refused("inspect --data.train", data)
+    assert "line 1: it has 10,000," in refused("inspect --data.train", data)
 
 
 @pytest.mark.parametrize("value", [False, "off", "high", 4])

@@ -1,4 +1,7 @@
-"""The CUDA path against the fp32 CPU path. Run with `make test-gpu`; it needs no network."""
+"""The CUDA path against the fp32 CPU path. Run with `make test-gpu`; it needs no network.
+
+In a rehearsal the CPU stands in for the GPU, so that these tests are known to run.
+"""
 
 import os
 
@@ -24,9 +27,18 @@ from models import batch_of, documents, logits, ours, related_documents
 from references import random_model, transformers_loss
 
 from model.generation.sampling import Sampling, TokenSource
+from parallel.ranks import alone
+from trainer.planning.hardware import Machine
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-CUDA = torch.device("cuda")
+REHEARSAL = os.environ.get("LLAMATRAIN_GPU_TESTS") == "rehearsal"
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not (REHEARSAL or torch.cuda.is_available()), reason="no GPU"),
+]
+CUDA = torch.device("cpu" if REHEARSAL else "cuda")
+OVER_NCCL = 2 if torch.cuda.device_count() > 1 else 1
+# Two ranks on one card talk over gloo.
+LAUNCHES = [*((precision, OVER_NCCL) for precision in ("fp32", "bf16", "fp16")), ("bf16", 2)]
 CONFIGS = ["zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2, "fp16": 1e-2}
 SAMPLES = "--train.sample_tokens 3 --train.sample_prompt a bcd"
@@ -44,21 +56,25 @@ def root(tmp_path_factory, chats):
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(p, marks=pytest.mark.xdist_group(p)) for p in TOLERANCE]
+    scope="module",
+    params=[
+        pytest.param(launch, marks=pytest.mark.xdist_group(str(number)), id=str(launch))
+        for number, launch in enumerate(dict.fromkeys(LAUNCHES))
+    ],
 )
-def zero_runs(request, root, chats):
-    """The precision, and the results in it."""
-    jobs, precision = {}, request.param
+def zero_runs(request, tmp_path_factory, chats):
+    """The precision, the folder of the runs in it, and their results."""
+    (precision, ranks), folder, jobs = request.param, tmp_path_factory.mktemp("zero"), {}
     flags = ["--train.precision", precision, "--train.micro_batch_size", "2", *SAMPLES.split()]
     for config in CONFIGS:
-        command = tiny_run(chats, root / f"{config}-{precision}", zero_file(root, config), flags)
+        command = tiny_run(chats, folder / config, zero_file(folder, config), flags)
         jobs |= {f"{config}-stop": [*command, "--train.stop_at_step", "7"], config: command}
     for stop, config in enumerate(CONFIGS, 1):
-        stopping = [*zero_file(root, config), "--train.stop_at_step", 3 * stop]
-        jobs[f"tour-{config}"] = tiny_run(chats, root / f"tour-{precision}", stopping, flags)
-    command = tiny_run(chats, root / f"inf-{precision}", "--deepspeed", flags)
-    jobs["inf"] = (command, ["infinite_gradient", 0, [3]])
-    return precision, on_ranks(min(torch.cuda.device_count(), 2), root, jobs)
+        stopping = [*zero_file(folder, config), "--train.stop_at_step", 3 * stop]
+        jobs[f"tour-{config}"] = tiny_run(chats, folder / "tour", stopping, flags)
+    jobs = {name: (command, ["as_if_large", "fp16_overflow"]) for name, command in jobs.items()}
+    jobs["inf"] = tiny_run(chats, folder / "inf", "--deepspeed", flags), ["fp16_overflow", 0, [3]]
+    return precision, folder, on_ranks(ranks, folder, jobs)
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +98,7 @@ def method_runs(root, chats):
                 jobs[f"{method}-{name}"] = command
             else:
                 ok(command)
-    on_ranks(min(torch.cuda.device_count(), 2), root, jobs)
+    on_ranks(OVER_NCCL, root, jobs)
     return root
 
 
@@ -94,7 +110,7 @@ def test_logits_loss_and_gradients_match_the_cpu(tmp_path, dtype, tolerance, len
     random_model(hidden_size=128, initializer_range=0.05).save_pretrained(tmp_path)
     docs = related_documents() if lengths == "related" else documents(*lengths)
     cpu, gpu = ours(tmp_path), ours(tmp_path, CUDA, recompute=True)
-    with torch.autocast("cuda", dtype, enabled=bool(dtype)):
+    with torch.autocast(CUDA.type, dtype, enabled=bool(dtype)):
         found = logits(gpu, docs).float().cpu()
     torch.testing.assert_close(found, logits(cpu, docs), rtol=0, atol=tolerance)
 
@@ -120,12 +136,13 @@ def test_forward_and_backward_never_wait_for_the_device(tmp_path):
     model, docs = ours(tmp_path, CUDA), documents(50, 70)
     model.autocast_dtype = torch.bfloat16
     expected = model(batch_of(docs, CUDA), "loss")
-    torch.cuda.set_sync_debug_mode("error")
+    on_waiting = str if REHEARSAL else torch.cuda.set_sync_debug_mode
+    on_waiting("error")
     try:
         loss = model(batch_of(docs, CUDA), "loss")
         loss.backward()
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        on_waiting("default")
     assert loss.item() == pytest.approx(expected.item())
 
 
@@ -135,7 +152,7 @@ def test_a_resumed_plain_run_follows_the_cpu(root, chats, precision):
         chats, root / precision, SAMPLES, "--train.micro_batch_size 4 --train.precision", precision
     )
     ok(command, "--train.stop_at_step 7")
-    assert "cuda" in ok(command).err
+    assert CUDA.type in ok(command).err
     assert_same_curves(root / precision, root / "cpu", TOLERANCE[precision], LOSSES)
 
 
@@ -155,20 +172,19 @@ def test_a_gpu_without_the_flash_kernel_trains_in_fp16(root, chats, tmp_path, mo
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_a_resumed_zero_run_follows_the_cpu(zero_runs, root, config):
-    precision, results = zero_runs
+    precision, folder, results = zero_runs
     assert results[config][0].code == 0, results[config][0].err
-    assert_same_curves(root / f"{config}-{precision}", root / "cpu", TOLERANCE[precision], LOSSES)
+    assert_same_curves(folder / config, root / "cpu", TOLERANCE[precision], LOSSES)
 
 
 def test_a_run_moves_through_every_stage(zero_runs, root, chats):
-    precision, _ = zero_runs
-    assert "step-000018" in ok(tiny_run(chats, root / f"tour-{precision}")).err
-    assert_same_curves(root / f"tour-{precision}", root / "cpu", TOLERANCE[precision], LOSSES)
+    precision, folder, _ = zero_runs
+    assert "step-000018" in ok(tiny_run(chats, folder / "tour")).err
+    assert_same_curves(folder / "tour", root / "cpu", TOLERANCE[precision], LOSSES)
 
 
-def test_an_infinite_gradient_is_skipped(zero_runs, root):
-    precision, _ = zero_runs
-    lines = metrics(root / f"inf-{precision}")
+def test_an_infinite_gradient_is_skipped(zero_runs):
+    lines = metrics(zero_runs[1] / "inf")
     assert [line["step"] for line in lines if "skipped_steps" in line] == [3]
     assert lines[-1]["eval_loss"] < lines[0]["eval_loss"] - 1
 
@@ -177,7 +193,8 @@ def test_auto_is_bf16_and_the_model_is_usable(tmp_path, chats):
     records = chat_records(5, seed=3)
     held_out = write_jsonl(tmp_path / "eval.jsonl", records)
     result = ok(tiny_run(chats, tmp_path / "run", "--train.precision auto --data.eval", held_out))
-    assert ("bf16" in result.err) == (torch.cuda.get_device_capability() >= (8, 0))
+    assert ("bf16" in result.err) == Machine.of(alone()).fast_bf16
+    assert REHEARSAL or ("bf16" in result.err) == (torch.cuda.get_device_capability() >= (8, 0))
     loss, _ = transformers_loss(tmp_path / "run/best", records)
     assert loss == pytest.approx(state(tmp_path / "run/best")["eval_loss"], abs=1e-2)
 
@@ -195,12 +212,13 @@ def test_batched_generation_gives_the_cpus_tokens(tmp_path):
     assert found[0] == found[1]
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("kind", ["tensor", "sequence"])
-def test_a_split_run_follows_the_cpu(root, chats, tmp_path, kind):
-    flags = f"--parallel.{kind} 2 --train.precision bf16", zero_file(root, "zero3"), SAMPLES
-    on_ranks(2, tmp_path, {kind: tiny_run(chats, tmp_path / "run", *flags)})
-    assert_same_curves(tmp_path / "run", root / "cpu", TOLERANCE["bf16"], LOSSES)
+def test_a_split_and_compiled_run_follows_the_cpu(root, chats, tmp_path):
+    flags = "--train.precision bf16 --train.compile", zero_file(root, "zero3"), SAMPLES
+    kinds = "tensor", "sequence"
+    jobs = {k: tiny_run(chats, tmp_path / k, f"--parallel.{k} 2", *flags) for k in kinds}
+    for kind, (first, _) in on_ranks(2, tmp_path, jobs).items():
+        assert first.code == 0 and "compiling failed" not in first.err, first.err
+        assert_same_curves(tmp_path / kind, root / "cpu", TOLERANCE["bf16"], LOSSES)
 
 
 @pytest.mark.xdist_group("methods")

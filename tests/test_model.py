@@ -154,7 +154,7 @@ def test_chunked_loss_and_gradients_match_transformers(tmp_path, monkeypatch, ti
 def test_a_batch_with_no_target_has_zero_loss_and_zero_gradients(tmp_path):
     random_model().save_pretrained(tmp_path)
     model = ours(tmp_path)
-    loss = model(collate([], CPU, {}), "loss")
+    loss = model(collate([]), "loss")
     loss.backward()
     assert loss == 0
     assert all(not parameter.grad.any() for parameter in model.parameters())
@@ -244,3 +244,22 @@ def test_a_pickle_that_would_run_code_is_not_opened(tmp_path):
         message = refused("generate --prompt a --data.tokenizer bytes --model.source", source)
         assert "could run code" in message
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("output", ["loss", "log_probabilities"])
+def test_a_vocabulary_that_is_padded_for_a_gpu_changes_nothing(tmp_path, monkeypatch, output):
+    monkeypatch.setitem(head.ALIGNMENT, "cpu", 64)
+    reference, (ids,) = random_model(), documents(30)
+    reference.save_pretrained(tmp_path)
+    assert reference.config.vocab_size % 64
+    model, tokens = ours(tmp_path), torch.tensor([ids])
+    loss, expected = (
+        model(batch_of([ids]), output).abs().sum(),
+        29 * reference(tokens, labels=tokens).loss,
+    )
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    (loss + expected).backward()
+    for name, parameter in reference.named_parameters():
+        torch.testing.assert_close(
+            model.get_parameter(name).grad, parameter.grad, rtol=1e-3, atol=1e-4
+        )

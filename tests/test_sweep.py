@@ -151,7 +151,8 @@ def launch(root, mixes):
             f"--train.precision {'bf16' if mix.bf16 else 'fp32'}",
             f"--parallel.{mix.split} 2" * bool(mix.split),
         )
-        jobs[str(mix)] = command(root, mix, str(mix)) + flags, mix.fault and [mix.fault, 1]
+        fault = ["as_if_large", *([mix.fault, 1] if mix.fault else [])]
+        jobs[str(mix)] = command(root, mix, str(mix)) + flags, fault
     return on_ranks(2, root, jobs)
 
 

@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pandas as pd
@@ -36,6 +37,7 @@ from transformers import pipeline
 from data.tokens.lengths import Example
 from parallel.ranks import Ranks
 from parallel.runner import ModelRunner
+from trainer.sft import SFTrainer
 
 
 @pytest.fixture(scope="module")
@@ -196,7 +198,7 @@ def test_every_row_is_seen_once_an_epoch_with_the_short_step(tmp_path):
 def test_sharding_gives_each_example_to_one_micro_batch(examples, batch_size, ranks, micro):
     step = [Example(np.zeros(1), n % 7 + 1, []) for n in range(min(examples, batch_size))]
     runners = (ModelRunner(None, Ranks(rank, ranks, "cpu"), micro) for rank in range(ranks))
-    shards = [runner.shards(step, room_for=batch_size) for runner in runners]
+    shards = [[shard for shard, _ in runner.micro_batches(step, batch_size)] for runner in runners]
     assert {len(own) for own in shards} == {math.ceil(batch_size / (ranks * micro))}
     assert max(len(shard) for own in shards for shard in own) <= micro
     assert sorted(i for own in shards for shard in own for i in shard) == list(range(len(step)))
@@ -248,3 +250,21 @@ def test_a_terminal_gets_a_bar(tmp_path, chats):
     subprocess.run(command, stderr=theirs, env=environment, check=True, timeout=120)
     shown = os.read(ours, 2**16).decode()
     assert "\r2/3 |" in shown and "tokens/s" in shown and "left" in shown
+
+
+def test_the_next_batch_is_collated_during_this_step(tmp_path, chats, monkeypatch):
+    collated, ahead, original = threading.Semaphore(0), [], SFTrainer.train_step
+
+    def collate(runner, examples, collate=ModelRunner.collate):
+        if threading.current_thread() is not threading.main_thread():
+            collated.release()
+        return collate(runner, examples)
+
+    def train_step(trainer, step):
+        ahead.append(collated.acquire(timeout=30))
+        return original(trainer, step)
+
+    monkeypatch.setattr(ModelRunner, "collate", collate)
+    monkeypatch.setattr(SFTrainer, "train_step", train_step)
+    ok(tiny_run(chats, tmp_path, "--train.max_steps 3"))
+    assert ahead == [True] * 3

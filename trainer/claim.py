@@ -6,7 +6,6 @@ from importlib import import_module
 import torch
 
 from config.arguments import RunArguments, TrainArguments
-from config.defaults import ranks_on_this_node
 from config.errors import UserError
 from config.logs import log
 from data.splits import Splits
@@ -15,7 +14,6 @@ from model.build import ModelSpec
 from model.weights import DTYPES
 from model.writers import AdapterWriter, ModelWriter
 from runs import resume
-from runs.checkpoint import Checkpoint
 from runs.folder import RunFolder
 from runs.state import RunRecord, pack_rows
 from runs.store import CheckpointStore
@@ -32,18 +30,19 @@ def claim_run(
 ) -> bool:
     """False if the folder's run has no step left for this command."""
     start, steps = run.checkpoints.start, plan.rates.steps
-    with run.ranks.together("reading the model"):
+    with run.ranks.reading("the model"):
         record = _record(run, args, model, data, plan)
     resume.refuse_unlike_ranks(run.ranks.gather(record))
     resume.refuse_other_run(record, run, data, bool(model.vocabulary.added))
     if _is_done(run, args.train, steps):
         return False
-    _check_start(args, model, data, plan, start)
+    with run.ranks.reading("the model"):
+        _check_start(args, model, data, plan, run)
+        if args.lora.rank:
+            writer: ModelWriter = AdapterWriter(model, run.path)
+        else:
+            writer = ModelWriter(model.config, model.vocabulary, model.source)
     _check_disk(args.train, model, plan, run.checkpoints)
-    if args.lora.rank:
-        writer: ModelWriter = AdapterWriter(model, run.path)
-    else:
-        writer = ModelWriter(model.config, model.vocabulary, model.source)
 
     summary = overview(args, model, data, plan, run)
     run.claim(record, writer, {"summary": summary, "cautions": cautions(data)})
@@ -58,7 +57,7 @@ def _record(
 ) -> RunRecord:
     settings, old = args.settings() | plan.settings() | {"data.seq_len": data.seq_len}, run.earlier
     examples = {"train": data.train.fingerprint(), "eval": data.evaluated.fingerprint()}
-    source = resume.source_fingerprint(args.model, model.source, run.checkpoints.start)
+    source = resume.source_fingerprint(args.model, model.source, run.checkpoints.start, run.ranks)
     same_data = old and old.data_fingerprint == examples
     return RunRecord(
         settings=settings,
@@ -74,7 +73,7 @@ def _record(
 
 
 def _check_start(
-    args: RunArguments, model: ModelSpec, data: Splits, plan: Plan, start: Checkpoint | None
+    args: RunArguments, model: ModelSpec, data: Splits, plan: Plan, run: RunFolder
 ) -> None:
     if args.data.eval_fraction != 0 and not len(data.eval):
         raise UserError(
@@ -83,7 +82,7 @@ def _check_start(
         )
     if (until := args.freeze.until_step) and until >= (steps := plan.rates.steps):
         raise UserError(f"--freeze.until_step is {until}, but the run ends at step {steps}")
-    if start and not start.resumable:
+    if (start := run.checkpoints.start) and not start.resumable:
         raise UserError(
             f"{start.path} holds the model only (--train.save model), so it cannot be resumed. "
             f"Start a new run from it with --model.source {start.path} and another --output_dir"
@@ -91,10 +90,10 @@ def _check_start(
     model.weights()  # An adapter may have other --lora options.
     if plan.setup.stage and plan.setup.precision == "fp16":
         import_module("parallel.zero").refuse_slow_fp16(plan.setup.stage)
-    host = device_memory(torch.device("cpu"), ranks_on_this_node())
-    if (offloaded := plan.estimate.host_memory(plan.setup)) > host:
-        share = offloaded / 1e9, host / 1e9
-        log.warning("each rank offloads %.0f GB, but has %.0f of the host's memory", *share)
+    host = device_memory(torch.device("cpu"), run.ranks.on_this_node)
+    if (needed := plan.estimate.host_memory(plan.setup)) > host:
+        share = needed / 1e9, host / 1e9
+        log.warning("each rank needs %.0f GB of the host's memory, but has %.0f", *share)
 
 
 def _check_disk(train: TrainArguments, spec: ModelSpec, plan: Plan, store: CheckpointStore) -> None:
@@ -102,8 +101,8 @@ def _check_disk(train: TrainArguments, spec: ModelSpec, plan: Plan, store: Check
         return
     each = DTYPES[train.save_dtype].itemsize * sum(spec.shapes[n].numel() for n in spec.saved)
     trained = plan.estimate.trained
-    if train.save == "all":  # Weights and two moments; ZeRO adds the live weights to the masters.
-        each += (16 if plan.setup.stage else 12) * trained
+    if train.save == "all":  # Weights and two moments.
+        each += 12 * trained
 
     left = plan.rates.steps - (store.latest.state.step if store.latest else 0)
     intervals = plan.eval_every, train.save_every, train.save_every_epochs * plan.steps_per_epoch

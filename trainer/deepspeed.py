@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from data.checksums import OutputFolder
 from model.formats.meta import MetaSource
+from model.formats.tensors import share_out
 from model.weights import Weights, fill, split_axis
 from optim.muon import Muon
 from parallel import zero
+from parallel.exchange import Exchange
 from parallel.mesh import Mesh, split_sequences, split_tensors
 from runs.checkpoint import Checkpoint
 from runs.optimizer_state import ENGINE_TAG, read_moments, torch_save
@@ -26,53 +28,71 @@ class DeepSpeedTrainer(SFTrainer):
         return Mesh(self.ranks)
 
     def set_up(self, weights: Weights) -> nn.Module:
-        file, setup, shapes = self.plan.deepspeed, self.plan.setup, self.spec.shapes
+        file, setup, ranks, shapes = (
+            self.plan.deepspeed,
+            self.plan.setup,
+            self.ranks,
+            self.spec.shapes,
+        )
         assert file
         self.partitioned = file.stage > 0
         sizes = setup.micro_batch_size, self.accumulation_steps
-        config = file.engine_config(
-            setup.precision, *sizes, self.optim.grad_clip, self.spec.config.dim
-        )
+        widths = self.spec.config.dim, self.plan.estimate.gathered // ranks.tensor
+        config = file.engine_config(setup.precision, *sizes, self.optim.grad_clip, *widths)
+        sliced = {name: ranks.slice.shape(name, shape) for name, shape in shapes.items()}
 
         def own_weights(name: str, _: torch.Size) -> Tensor:
-            return self.ranks.slice.of(name, weights(name, shapes[name]))
+            if file.stage == 3:  # Blank for now, since no rank should read them all.
+                return torch.zeros((), device=ranks.device).expand(sliced[name])
+            return ranks.slice.of(name, weights(name, shapes[name]))
 
         if self.partitioned:
             each = [zero.Partitioner(config, self.mesh)] if file.stage == 3 else []
-            fill(self.model, own_weights, self.ranks.device, self.dtype, *each)
+            fill(self.model, own_weights, ranks.device, self.dtype, *each)
             self.optimizer = self.new_optimizer()
         else:
             super().set_up(own_weights)
-        if self.ranks.tensor > 1:
+        if ranks.tensor > 1:
             split_tensors(self.model, self.mesh)
-        if self.ranks.sequence > 1:
+        if ranks.sequence > 1:
             split_sequences(self.model, self.mesh)
         self.engine = zero.start_engine(self.model, self.optimizer, config, self.mesh)
-        if self.partitioned:
-            self.adopt_partitions(own_weights)
-        # A frozen weight has no master, and a rank may hold only a part of it, or a rounded one. So
-        # it is saved from the source. A view takes no memory, and outlives the pruning of its file.
-        frozen = [n for n in self.spec.saved if not self.model.get_parameter(n).requires_grad]
-        source = self.spec.source
-        mapped = self.ranks.is_first and source and not isinstance(source, MetaSource)
-        views = {name: weights(name, shapes[name]) for name in frozen if mapped}
-        self.frozen = lambda name: views[name] if mapped else weights(name, shapes[name])
+
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self.parts = zero.master_parts(self.engine, trained, sliced, self.mesh.zero)
+        if file.stage == 3:
+            self.scatter_weights(weights, sliced)
+        elif self.partitioned and self.dtype != torch.float32:  # Its masters are rounded weights.
+            for name, part in self.parts.items():
+                if part.size:
+                    part.take(part.flat, own_weights(name, part.shape))
+        if self.partitioned and isinstance(self.optimizer, Muon):
+            self.optimizer.share_out(self.parts.values(), ranks.device)
+        self.prepare_saves(weights)
         return self.engine
 
-    def adopt_partitions(self, own_weights: Weights) -> None:
-        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        shapes = {name: self.ranks.slice.shape(name, s) for name, s in self.spec.shapes.items()}
-        self.parts = zero.find_parts(self.engine, trained, shapes)
-        if self.dtype != torch.float32:  # The engine made its masters from rounded weights.
-            for name, part in self.parts.items():
-                part.take(part.flat, own_weights(name, part.shape))
-        if isinstance(self.optimizer, Muon):
-            self.optimizer.share_out(self.parts.values(), self.ranks.device)
+    def scatter_weights(self, weights: Weights, sliced: dict[str, torch.Size]) -> None:
+        shapes, parameters = self.spec.shapes, self.model.named_parameters()
+        live = {name: zero.live_part(p, sliced[name], self.mesh.zero) for name, p in parameters}
+        exchange = Exchange(self.ranks, shapes, live)
+        for name, values in exchange.scatter(share_out(shapes, self.ranks.size), weights):
+            for part in filter(None, (live[name], self.parts.get(name))):
+                part.in_buffer(part.flat).copy_(values)
+
+    def prepare_saves(self, weights: Weights) -> None:
+        """A frozen weight has no master, and a rank may hold only a rounded part of it. So it is
+        saved from the source. A view takes no memory, and outlives the pruning of its file."""
+        shapes, source, ranks = self.spec.shapes, self.spec.source, self.ranks
+        self.exchange = Exchange(ranks, shapes, self.parts)
+        self.shares = self.checkpoints.writer.shares(ranks.size)
+        own = self.shares[ranks.rank] if ranks.rank < len(self.shares) else []
+        mapped = source and not isinstance(source, MetaSource)
+        views = {n: weights(n, shapes[n]) for n in own if mapped and n not in self.parts}
+        self.frozen = lambda name: views[name] if mapped else weights(name, shapes[name])
 
     def unload(self) -> None:
         self.engine.destroy()
-        del self.engine, self.frozen
-        self.parts = {}
+        del self.engine, self.frozen, self.exchange, self.parts
         super().unload()
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -105,38 +125,25 @@ class DeepSpeedTrainer(SFTrainer):
         return square.sqrt()
 
     def master_weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name in self.spec.saved:
-            parameter, shape = self.model.get_parameter(name), self.spec.shapes[name]
-            if parameter.requires_grad:
-                own = zero.get_master(parameter) if self.partitioned else parameter
-                yield name, self.mesh.join(name, own.to(self.ranks.device), shape)
-            elif self.ranks.is_first:
-                yield name, self.frozen(name)
+        for name, whole in self.exchange.gather(self.shares):
+            yield name, self.frozen(name) if whole is None else whole
 
-    def save_optimizer(self, folder: Path) -> None:
-        with zero.deferred_write_errors(self.engine, torch_save):
-            names = {"parameter_groups": [group.names for group in self.groups]}
-            self.engine.save_checkpoint(
-                folder, ENGINE_TAG, names, save_latest=False, exclude_frozen_parameters=True
-            )
+    def save_optimizer(self, folder: OutputFolder) -> None:
+        names = {"parameter_groups": [group.names for group in self.groups]}
+        files = zero.checkpoint_files(self.engine, folder.path, ENGINE_TAG, names)
+        for path, state in files.items():
+            torch_save(state, folder, path)
 
     def load_optimizer(self, checkpoint: Checkpoint) -> None:
-        same_groups = checkpoint.state.step != self.spec.freeze.until_step
+        """By name on any layout, since the engine's own loading holds two whole models."""
         if not self.partitioned:
-            super().load_optimizer(checkpoint)
-        elif checkpoint.run.layout == self.plan.setup.layout and same_groups:
-            # Each rank reads its own shard only.
-            loaded, _ = self.engine.load_checkpoint(
-                checkpoint.path, ENGINE_TAG, load_module_strict=False
-            )
-            assert loaded, "a missing folder is the one fault that DeepSpeed does not raise"
-        else:
-            saved = read_moments(checkpoint, self.spec.shapes, self.ranks.slice, self.parts)
-            for name, moments in saved:
-                part = self.parts[name]
-                state = self.optimizer.state[part.flat]
-                state["step"] = moments.pop("step").to(part.flat.device, copy=True)
-                for key, whole in moments.items():
-                    if key not in state:
-                        state[key] = torch.zeros_like(part.flat)
-                    part.take(state[key], whole)
+            return super().load_optimizer(checkpoint)
+        saved = read_moments(checkpoint, self.spec.shapes, self.ranks.slice, self.parts)
+        for name, moments in saved:
+            part = self.parts[name]
+            state = self.optimizer.state[part.flat]
+            state["step"] = moments.pop("step").to(part.flat.device, copy=True)
+            for key, whole in moments.items():
+                if key not in state:
+                    state[key] = torch.zeros_like(part.flat)
+                part.take(state[key], whole)

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import compress
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from config.arguments import OptimArguments, TrainArguments
 from config.logs import log
+from data.checksums import OutputFolder
 from data.loader import Loader, Step
 from model.build import ModelSpec
 from model.weights import DTYPES, Weights, fill
@@ -225,7 +225,9 @@ class SFTrainer:
         self.model.model.recompute = setup.recompute
         self.groups = parameter_groups(self.model, self.optim, self.plan.rates.peak, released)
         self.meter = Meter(self.model, self.task.records.documents, setup.precision, self.ranks)
-        self.runner.module = self.set_up(self.spec.weights())
+        with self.ranks.reading("the model"):
+            weights = self.spec.weights()
+        self.runner.module = self.set_up(weights)
         with self.ranks.together(f"making room for --optim.offload in {folder}"):
             self.offload = Offload(self.optimizer, folder) if setup.on_disk else None
         if setup.compiled:
@@ -295,10 +297,10 @@ class SFTrainer:
         return nn.utils.get_total_norm(gradients)
 
     def master_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """What the model file holds, in fp32."""
+        """This rank's share of what the model file holds, in fp32."""
         return ((name, self.model.get_parameter(name)) for name in self.spec.saved)
 
-    def save_optimizer(self, folder: Path) -> None:
+    def save_optimizer(self, folder: OutputFolder) -> None:
         """The usual torch.save. Its weights are for users' scripts; we load the model file's."""
         trained = {name: p.detach() for name, p in self.model.named_parameters() if p.requires_grad}
         state = {
@@ -311,7 +313,7 @@ class SFTrainer:
             "loss": self.state.train_loss if self.state.eval_loss is None else self.state.eval_loss,
             "random_state": torch.get_rng_state(),
         }
-        torch_save(state, folder / PLAIN_FILE, self.release_moments)
+        torch_save(state, folder, PLAIN_FILE, self.release_moments)
 
     def load_optimizer(self, checkpoint: Checkpoint) -> None:
         """The moments are found by parameter name, so any layout may have saved them."""

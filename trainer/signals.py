@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from config.defaults import under_launcher
+from config.launchers import under_launcher
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 

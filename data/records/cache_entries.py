@@ -9,8 +9,9 @@ import datasets
 from filelock import FileLock
 
 from config.errors import UserError
-from config.files import DRAFT, checksum, drafted, remove
+from config.files import DRAFT, drafted, remove
 from config.logs import log
+from data.checksums import digests, shared_among
 
 CHECKSUMS = "checksums.json"
 
@@ -22,12 +23,13 @@ def cache_folder() -> Path:
 def cached(key: str, write: Callable[[Path], object]) -> Path:
     """The entry's folder. If it is missing or damaged, `write` fills a new one."""
     entry = cache_folder() / key
+    found = _version(entry)
     if _is_sound(entry):
         return entry
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):
-            if not _is_sound(entry):
+        with FileLock(entry.with_suffix(".lock")), shared_among(None):
+            if _version(entry) in (found, None):  # Or another process has just written it.
                 _write(entry, write)
     except OSError as error:
         raise UserError(
@@ -45,11 +47,20 @@ def _write(entry: Path, write: Callable[[Path], object]) -> None:
     with drafted(entry) as draft:
         draft.mkdir()
         write(draft)
-        (draft / CHECKSUMS).write_text(json.dumps({f.name: checksum(f) for f in draft.iterdir()}))
+        files = list(draft.iterdir())
+        written = {file.name: digest for file, digest in zip(files, digests(files), strict=True)}
+        (draft / CHECKSUMS).write_text(json.dumps(written))
+
+
+def _version(entry: Path) -> int | None:
+    with suppress(OSError):
+        return (entry / CHECKSUMS).stat().st_mtime_ns
+    return None
 
 
 def _is_sound(entry: Path) -> bool:
+    expected = {}
     with suppress(OSError, ValueError):
         expected = json.loads((entry / CHECKSUMS).read_bytes())
-        return all(checksum(entry / name) == value for name, value in expected.items())
-    return False
+    found = digests([entry / name for name in expected if (entry / name).is_file()])
+    return bool(found) and found == list(expected.values())

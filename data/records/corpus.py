@@ -11,7 +11,7 @@ from pathlib import Path
 import xxhash
 
 from config.errors import UserError
-from config.files import checksum
+from data.checksums import digests
 from data.records.controls import refuse_ignored_controls
 from data.records.fields import Mark, Row, read_rows
 from data.records.messages import Conversation
@@ -81,12 +81,12 @@ class Corpus:
     @cached_property
     def content_hash(self) -> str:
         settings = self.columns, self.kind.name, self.max_records, self.for_training
-        digest = xxhash.xxh3_128(repr(settings).encode())
-        for source in self.files:
-            digest.update("".join(source.suffixes[-2:]).encode())
-            for path in sorted(source.glob("data-*.arrow")) if source.is_dir() else [source]:
-                digest.update(checksum(path).encode())
-        return digest.hexdigest()
+        parts = [sorted(f.glob("data-*.arrow")) if f.is_dir() else [f] for f in self.files]
+        kinds = [
+            (file.suffixes[-2:], len(own)) for file, own in zip(self.files, parts, strict=True)
+        ]
+        facts = settings, kinds, digests([path for own in parts for path in own])
+        return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
 def _read(file: Path, index: int, corpus: Corpus) -> Iterator[Item]:

@@ -12,7 +12,7 @@ import xxhash
 
 from config.errors import UserError
 from config.files import is_run_folder
-from config.hub import HUB_NAME
+from data.model_hub import HUB_NAME
 from data.records.cache_entries import cache_folder, cached
 from data.records.hub import fetch, files_by_split
 from data.records.readers import FORMATS, format_of, is_arrow_folder, is_running_text
@@ -199,4 +199,5 @@ def _hub_data(name: str, selection: Selection) -> Source:
 
 def _python_reference() -> Path:
     text, name = "\n".join(dict.fromkeys(topics.values())).encode(), f"{PYTHON_REFERENCE}.txt"
-    return cached(xxhash.xxh3_128_hexdigest(text), lambda d: (d / name).write_bytes(text)) / name
+    key = f"text-{xxhash.xxh3_128_hexdigest(text)}"
+    return cached(key, lambda folder: (folder / name).write_bytes(text)) / name

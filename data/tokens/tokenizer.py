@@ -9,8 +9,8 @@ from tokenizers.trainers import BpeTrainer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from config.errors import UserError, first_line
-from config.hub import HUB_NAME, hub_file
 from config.logs import log
+from data.model_hub import HUB_NAME, hub_file
 from data.records.cache_entries import cached
 from data.records.corpus import Corpus, Piece
 from data.records.messages import Conversation

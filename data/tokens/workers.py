@@ -9,7 +9,6 @@ from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
 
-import psutil
 from more_itertools import constrained_batches
 
 from config.errors import UserError
@@ -20,9 +19,10 @@ JOB_CHARS = 2**19
 _encoder: Encoder  # A worker's own.
 
 
-def usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+def usable_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def encode_all(
@@ -35,7 +35,7 @@ def encode_all(
         yield from ((item, encoder.encode(item)) for item in chain(items if few else [], *opening))
         return
     # Processes, not the tokenizer's threads, because chat templates run in Python.
-    cores, fork = usable_cores(), multiprocessing.get_context("fork")
+    cores, fork = len(usable_cores()), multiprocessing.get_context("fork")
     with ProcessPoolExecutor(cores, fork, _start_worker, (encoder,)) as pool:
         waiting: deque[tuple[Sequence[Item], Future[list[Encoded] | UserError]]] = deque()
         for job in chain(opening, jobs, [None]):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from config.arguments import ModelArguments
 from config.errors import UserError
+from data.checksums import OutputFolder
 from model.config import LlamaConfig
 from model.formats.source import ModelSource
 from model.formats.tensors import StoredTensors, write_tensors
@@ -106,7 +107,7 @@ class MetaSource(ModelSource):
     def link_into(self, folder: Path) -> None:
         stored = self._stored
         tensors = ((name, stored(name)) for name in stored.shapes)
-        write_tensors(folder, stored.shapes, tensors, stored.dtype)
+        write_tensors(OutputFolder(folder), stored.shapes, tensors, stored.dtype)
 
     @cached_property
     def _params(self) -> dict[str, Any]:

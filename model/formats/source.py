@@ -13,7 +13,7 @@ import torch
 
 from config.arguments import ModelArguments
 from config.errors import UserError
-from config.hub import HUB_NAME, hub_file
+from data.model_hub import HUB_NAME, hub_file
 from model.config import LlamaConfig
 from model.formats.config_json import read_config
 from model.formats.tensors import StoredTensors

@@ -7,19 +7,25 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
+from more_itertools import constrained_batches
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from config.errors import UserError, first_line
+from data.checksums import OutputFolder, in_shares
+from data.loader import balanced_shards
 from model.config import LlamaConfig
 from model.weights import EMBEDDING, HEAD, shapes_of
 
 SHARD_BYTES = 5 * 10**9
+LEAST_SHARE = 2**26  # Values. A smaller model is written by fewer ranks.
 WRAPPERS = re.compile(r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -32,7 +38,7 @@ class StoredTensors:
         self.source, self.files = source, list(files)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._readers: dict[str, Callable[[], Tensor]] = {}
-        self._checksum = ""
+        self._hashes: dict[object, str] = {}
         for file in self.files:
             try:
                 (self._add_safetensors if file.suffix == ".safetensors" else self._add_pickle)(file)
@@ -78,21 +84,19 @@ class StoredTensors:
 
     def fingerprint(self) -> str:
         """Tells models apart by a few values from all over each tensor, wherever the files lie."""
-        digest = xxhash.xxh3_128()
-        for name in sorted(self.shapes):
-            values = self(name).flatten()
-            digest.update(values[:: max(len(values) // 61, 1)].float().numpy().tobytes())
-        return digest.hexdigest()
+        return self._hash(_sample)
 
     def checksum(self) -> str:
         """Of every value, in whatever files and type they are stored."""
-        if not self._checksum:
-            digest = xxhash.xxh3_128()
-            for name in sorted(self.shapes):
-                for block in self(name).flatten().split(2**20):
-                    digest.update(block.float().numpy())
-            self._checksum = digest.hexdigest()
-        return self._checksum
+        return self._hash(_checksum)
+
+    def _hash(self, of_tensor: Callable[[Tensor], bytes]) -> str:
+        if of_tensor not in self._hashes:
+            sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
+            found = in_shares(self.files, sizes, lambda name: of_tensor(self(name).flatten()))
+            joined = b"".join(found[name] for name in sorted(found))
+            self._hashes[of_tensor] = xxhash.xxh3_128_hexdigest(joined)
+        return self._hashes[of_tensor]
 
     def _add_safetensors(self, file: Path) -> None:
         with safe_open(file, "pt") as stored:
@@ -113,50 +117,69 @@ class StoredTensors:
         self.shapes[name], self._readers[name] = tuple(shape), read
 
 
+def _sample(values: Tensor) -> bytes:
+    return values[:: max(len(values) // 61, 1)].float().numpy().tobytes()
+
+
+def _checksum(values: Tensor) -> bytes:
+    digest = xxhash.xxh3_128()
+    for block in values.split(2**20):
+        digest.update(block.float().numpy())
+    return digest.digest()
+
+
 def _read_one(file: Path, key: str) -> Tensor:
     # Opened anew each time, so that the pages already read leave this process's memory.
     with safe_open(file, "pt") as stored:
         return stored.get_tensor(key)
 
 
+def share_out(shapes: Mapping[str, Sequence[int]], ranks: int) -> list[list[str]]:
+    """Which tensors each of the first few ranks reads or writes. They go through them in step, so
+    those at one place in the lists are alike in size."""
+    names, sizes = list(shapes), np.array([math.prod(shape) for shape in shapes.values()])
+    if (count := min(ranks, sizes.sum() // LEAST_SHARE, len(names))) <= 1:
+        return [names]
+    return [[names[index] for index in shard] for shard in balanced_shards(sizes, count)]
+
+
 def write_tensors(
-    folder: Path,
+    folder: OutputFolder,
     shapes: Mapping[str, Sequence[int]],
     tensors: Iterable[tuple[str, Tensor]],
     dtype: torch.dtype,
 ) -> None:
-    """Write model.safetensors, or indexed shards, from `tensors` in the order of `shapes`.
+    """Write model.safetensors, or indexed shards. `tensors` is this rank's share, in its order.
 
     The library's writer needs a whole file's tensors in memory, and this one needs one.
     """
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
-    headers: list[dict[str, Any]] = [{}]
-    end = 0
-    for name, size in sizes.items():
-        if end and end + size > SHARD_BYTES:
-            headers.append({})
-            end = 0
-        span = [end, end := end + size]
-        headers[-1][name] = {
-            "dtype": CODES[dtype],
-            "shape": list(shapes[name]),
-            "data_offsets": span,
-        }
-
-    stream, weight_map = iter(tensors), {}
-    for number, header in enumerate(headers, 1):
-        part = f"-{number:05d}-of-{len(headers):05d}" if len(headers) > 1 else ""
-        text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
+    shards = [
+        (rank, names)
+        for rank, share in enumerate(share_out(shapes, folder.ranks))
+        for names in constrained_batches(share, SHARD_BYTES, None, sizes.__getitem__, False)
+    ]
+    stream, weight_map = iter(tensors), dict[str, str]()
+    for number, (rank, names) in enumerate(shards, 1):
+        part = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        weight_map |= dict.fromkeys(names, f"model{part}.safetensors")
+        if rank != folder.rank:
+            continue
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        for name, span in zip(
+            names, pairwise([0, *accumulate(sizes[n] for n in names)]), strict=True
+        ):
+            header[name] = {"dtype": CODES[dtype], "shape": [*shapes[name]], "data_offsets": span}
+        text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
-        with (folder / f"model{part}.safetensors").open("wb") as file:
+        with folder.open(weight_map[names[0]]) as file:
             file.write(len(text).to_bytes(8, "little") + text)
-            for expected, (name, tensor) in zip(header, stream, strict=False):
+            for expected in names:
+                name, tensor = next(stream)
                 assert (name, tensor.shape) == (expected, tuple(shapes[name]))
-                file.write(
-                    tensor.detach().to("cpu", dtype).contiguous().view(torch.uint8).numpy().data
-                )
-                weight_map[name] = Path(file.name).name
-    assert weight_map.keys() == shapes.keys()
-    if len(headers) > 1:
+                file.write(tensor.detach().to("cpu", dtype).contiguous().view(torch.uint8).numpy())
+    if len(shards) > 1 and folder.rank == 0:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        (folder.path / "model.safetensors.index.json").write_text(
+            json.dumps(index, indent=2) + "\n"
+        )

@@ -8,7 +8,6 @@ import psutil
 import torch
 
 from config.arguments import Precision
-from config.defaults import ranks_on_this_node
 from config.errors import UserError
 from parallel.ranks import Ranks
 
@@ -23,7 +22,7 @@ class Machine(NamedTuple):
 
     @classmethod
     def of(cls, ranks: Ranks, neighbours: int = 0) -> "Machine":
-        memory = min(ranks.gather(device_memory(ranks.device, neighbours or ranks_on_this_node())))
+        memory = min(ranks.gather(device_memory(ranks.device, neighbours or ranks.on_this_node)))
         if ranks.device.type == "cuda":
             fast = torch.cuda.get_device_capability(ranks.device) >= (8, 0)
         else:  # Without matrix units for it, bf16 is up to ten times slower than fp32.

@@ -9,6 +9,7 @@ from config.arguments import RunArguments
 from config.deepspeed_file import DeepSpeedFile
 from config.errors import UserError
 from data.examples import Indices
+from runs.state import Layout
 from trainer.planning.memory import MemoryEstimate, Setup
 
 # More tokens than this in one micro-batch make it no faster.
@@ -17,6 +18,8 @@ ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
 USABLE = {"cpu": 0.7, "cuda": 0.9}
 # Operations in a rank's whole run, above which the time to compile should be won back.
 WORTH_COMPILING = 1e17
+# Stage 1 sends the gradients once a step, stage 2 for each micro-batch, stage 3 the weights too.
+STAGES = ("zero1", "zero2", "zero3")
 
 
 class Choice(NamedTuple):
@@ -50,13 +53,22 @@ def fit(args: RunArguments, estimate: MemoryEstimate, setup: Setup, memory: int)
     return setup if args.train.micro_batch_size else _largest_micro_batch(estimate, setup, memory)
 
 
+def choose_stage(
+    setups: dict[str, Setup], estimate: MemoryEstimate, memory: int, earlier: Layout | None
+) -> str:
+    """Of each stage's best set-up: the one that the run had, if it fits, or else the cheapest."""
+    fitting = [name for name, setup in setups.items() if fits(estimate, setup, memory)]
+    order = {name: (setups[name].layout != earlier, setups[name].recompute) for name in fitting}
+    return min(fitting, key=order.__getitem__, default=STAGES[-1])
+
+
 def cheapest(estimate: MemoryEstimate, setup: Setup, memory: int) -> Choice | None:
     """The first layout that fits."""
     kv_heads = estimate.model.config.n_kv_heads
     for name, changes in _layouts(setup, kv_heads):
-        zero = DeepSpeedFile(name).tree["zero_optimization"] if name else None
+        zero = DeepSpeedFile(name).zero if name else None
         plain = replace(setup, zero=zero, tensor=1, sequence=1, recompute=True, on_disk=False)
-        found = replace(plain, **changes)
+        found = replace(plain, half_sums=False, **changes)
         sequence, recompute, on_disk = found.sequence, found.recompute, found.on_disk
         if fits(estimate, found := _largest_micro_batch(estimate, found, memory), memory):
             flags = {
@@ -68,7 +80,7 @@ def cheapest(estimate: MemoryEstimate, setup: Setup, memory: int) -> Choice | No
                 "optim.offload": str(on_disk).lower() if on_disk or setup.on_disk else None,
             }
             text = " ".join(f"--{key} {value}" for key, value in flags.items() if value)
-            return Choice(text, sum(estimate.memory(found)), estimate.host_memory(found))
+            return Choice(text, sum(estimate.memory(found)), estimate.offloaded(found))
     return None
 
 
@@ -92,7 +104,7 @@ def measuring_batch_size(lengths: Indices, device: str) -> int:
 
 def _layouts(setup: Setup, kv_heads: int) -> Iterator[tuple[str | None, dict[str, Any]]]:
     """From the fastest on: a DeepSpeed file, and changes to a setup that recomputes."""
-    names = [None] if setup.ranks == 1 else ["zero1", "zero2", "zero3"]
+    names = (None,) if setup.ranks == 1 else STAGES
     yield from ((name, {"recompute": on}) for on in (False, True) for name in names)
     degrees = [n for n in range(1, kv_heads + 1) if math.gcd(kv_heads, setup.ranks) % n == 0]
     yield from (("zero3", {"sequence": degree}) for degree in degrees[1:])

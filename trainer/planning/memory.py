@@ -8,7 +8,7 @@ from typing import NamedTuple
 from data.splits import Sizes
 from model.build import ModelSpec
 from model.freezing import lowest_trained_layer
-from model.head import chunk_rows
+from model.head import ALIGNMENT, chunk_rows
 from optim.muon import BATCH_VALUES
 from optim.offload import STEP_VALUES
 from runs.state import Layout
@@ -30,6 +30,7 @@ class Setup(Layout):
     recompute: bool = False
     compiled: bool = False
     on_disk: bool = False  # The optimizer's moments.
+    half_sums: bool = False  # Gradients are accumulated in the run's precision.
 
     @property
     def layout(self) -> Layout:
@@ -44,6 +45,10 @@ class Setup(Layout):
     def width(self) -> int:
         """The bytes in a value that is computed with."""
         return 4 if self.precision == "fp32" else 2
+
+    @property
+    def sum_width(self) -> int:
+        return self.width if self.half_sums else 4
 
     def offloads(self, part: str) -> bool:
         """On a CPU, an offloaded part stays in the same memory."""
@@ -109,11 +114,33 @@ class MemoryEstimate:
         runtime = base + deepspeed * (setup.zero is not None) + FRAGMENTS * sum(parts)
         return Memory(*map(round, (*parts, runtime)))
 
+    def offloaded(self, setup: Setup) -> int:
+        """What a GPU's rank keeps on the host. torch rounds pinned buffers up to powers of two."""
+
+        def pinned(part: str, size: float) -> float:
+            on = (setup.zero or {})[f"offload_{part}"].get("pin_memory")
+            return 2 ** math.ceil(math.log2(max(size, 1))) if on else size
+
+        total, own = 0.0, self.trained / setup.ranks
+        if setup.offloads("param"):
+            total += pinned("param", setup.width * self.parameters / setup.ranks)
+        if setup.offloads("optimizer"):
+            pieces = math.ceil(own / setup.size("sub_group_size", 1e9)) if setup.stage == 3 else 1
+            masters = pieces * pinned("optimizer", 4 * own / pieces)  # And as much of gradients.
+            total += self.moments / setup.ranks + 2 * masters
+            total += pinned("optimizer", setup.sum_width * own)
+        return round(total)
+
     def host_memory(self, setup: Setup) -> int:
-        """What a GPU's rank has offloaded."""
-        weights = setup.width * self.parameters * setup.offloads("param")
-        state = self.moments + (4 + 4 + setup.width) * self.trained  # Masters, and gradients twice.
-        return (weights + state * setup.offloads("optimizer")) // setup.ranks
+        """A GPU's rank, at its start, a save or a resume: a few fp32 copies of one tensor."""
+        passing = RUNTIME["cpu"][0] + 3 * 4 * max(self._numels.values())
+        return round(passing + self.offloaded(setup)) if setup.device == "cuda" else 0
+
+    @cached_property
+    def gathered(self) -> int:
+        """How many weights ZeRO-3 may hold whole: those in use, and the next few."""
+        block = self._count(".layers.0.")
+        return block + max(2 * block, *self._numels.values())
 
     @cached_property
     def parameters(self) -> int:
@@ -162,26 +189,32 @@ class MemoryEstimate:
 
     def _stage_1_or_2(self, setup: Setup) -> State:
         own, bucket, optimizer = self._zero_shares(setup)
-        whole = setup.width * self.trained if setup.stage == 1 else 0
+        whole = setup.sum_width * self.trained if setup.stage == 1 else 0
         # The update makes an fp32 copy of the rank's own gradients.
-        return setup.width * self.parameters, whole + bucket + (setup.width + 4) * own, optimizer
+        gradients = whole + bucket + (setup.sum_width + 4) * own
+        return setup.width * self.parameters, gradients, optimizer
 
     def _stage_3(self, setup: Setup) -> State:
         own, bucket, optimizer = self._zero_shares(setup)
         ranks, largest = setup.ranks // setup.tensor, max(self._numels.values())
-        reused = min(setup.size("stage3_max_reuse_distance", 0) / 2, self.parameters)
-        weights = max(reused, 2 * self._count(".layers.0."), largest)  # Those that are gathered.
+        reused = setup.size("stage3_max_reuse_distance", 0) / 2
+        ahead = setup.tensor * setup.size(
+            "stage3_max_live_parameters", self.gathered / setup.tensor
+        )
+        weights = min(max(reused, ahead, largest), self.parameters)  # Those that are gathered.
         if not setup.offloads("param"):
             weights = self.parameters / ranks + (weights if ranks > 1 else 0)
         update = 4 * min(own, setup.tensor * setup.size("sub_group_size", 1e9))
-        return setup.width * weights, setup.width * (own + largest) + bucket + update, optimizer
+        gradients = setup.sum_width * own + setup.width * largest + bucket + update
+        return setup.width * weights, gradients, optimizer
 
     def _zero_shares(self, setup: Setup) -> State:
         """The weights that a rank updates on its device; the bytes of its bucket and optimizer."""
         share = 0 if setup.offloads("optimizer") else setup.tensor / setup.ranks
         bucket = min(setup.tensor * setup.size("reduce_bucket_size", 5e8), self.trained)
-        optimizer = share * (4 * self.trained + self.moments)
-        return share * self.trained, setup.width * bucket, optimizer
+        bucket *= setup.sum_width if setup.stage == 1 else setup.width
+        bucket *= 2 if setup.stage != 3 and (setup.zero or {}).get("overlap_comm") else 1
+        return share * self.trained, bucket, share * (4 * self.trained + self.moments)
 
     def _activations(self, setup: Setup, tokens: int) -> float:
         config, cpu = self.model.config, setup.device == "cpu"
@@ -192,7 +225,7 @@ class MemoryEstimate:
         attention = 3 * queries + 2 * keys if cpu else 4 * queries
         outer, inner = 2 * config.dim, 3 * config.ffn_dim + attention
         if not (setup.compiled_blocks or (cpu and width == 4)):  # Norms and gates keep each step.
-            outer, inner = outer + 3 * config.dim, inner + config.ffn_dim
+            outer, inner = outer + 3 * config.dim, inner + config.ffn_dim * (not setup.compiled)
         block = 2 * residual + width * (outer + inner / setup.tensor)
         layers = config.n_layers - lowest_trained_layer(self.model.trained, config.n_layers)
         recomputed = block * (RECOMPUTE_HOLES if cpu else 1)
@@ -208,7 +241,8 @@ class MemoryEstimate:
         logits = vocabulary * min(scored, chunk_rows(vocabulary, setup.device))
         width = 4 if setup.precision == "fp32" else 2 if setup.compiled and setup.tensor == 1 else 6
         trained = any("embed_tokens" in n or "lm_head" in n for n in self.model.trained)
-        return width * logits + 4 * config.dim * (vocabulary * trained + 2 * scored)
+        padded = setup.width * config.dim * vocabulary * bool(vocabulary % ALIGNMENT[setup.device])
+        return padded + width * logits + 4 * config.dim * (vocabulary * trained + 2 * scored)
 
     @cached_property
     def _most_scored(self) -> int:

@@ -1,20 +1,22 @@
 """The values that a run computes for itself. Each is computed here, once."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from config.arguments import RunArguments
 from config.deepspeed_file import DeepSpeedFile
-from config.defaults import Rates, default_rates
+from config.defaults import AUTO, Rates, default_rates
 from config.logs import log
 from data.splits import Sizes
 from model.build import ModelSpec
 from parallel.splitting import check_degrees
 from runs.state import RunRecord
 from trainer.planning.hardware import Machine
-from trainer.planning.layouts import fit, shortfalls
+from trainer.planning.layouts import STAGES, choose_stage, fit, shortfalls
 from trainer.planning.memory import MemoryEstimate, Setup
+
+KEPT = ("train.micro_batch_size", "model.activation_checkpointing")
 
 
 @dataclass(frozen=True)
@@ -57,18 +59,24 @@ def make_plan(
     usual = min(max(rates.steps // 10, 50), 1000)
     eval_every = usual if train.eval_every is None else train.eval_every
 
-    deepspeed = DeepSpeedFile(args.deepspeed_config) if args.deepspeed_config else None
-    zero = deepspeed.tree.get("zero_optimization", {}) if deepspeed else None
-    precision = machine.precision(train.precision)
-    degrees = parallel.tensor, parallel.sequence
-    setup = Setup(machine.ranks, machine.device, precision, zero, *degrees)
-    if earlier and earlier.layout == setup.layout:  # Then a resume is bit-identical.
-        keys = ("train.micro_batch_size", "model.activation_checkpointing")
-        args = args.with_settings(
-            {k: earlier.settings[k] for k in keys if args.settings()[k] is None}
-        )
+    precision, memory = machine.precision(train.precision), machine.memory
     estimate = MemoryEstimate(model, sizes, rates.steps, train.batch_size, args.optim.name)
-    setup = fit(args, estimate, setup, machine.memory)
-    for note in shortfalls(estimate, setup, machine.memory):
+
+    def setup_with(file: DeepSpeedFile | None) -> Setup:
+        zero, degrees = file.zero if file else None, (parallel.tensor, parallel.sequence)
+        setup = Setup(machine.ranks, machine.device, precision, zero, *degrees)
+        kept = {}
+        if earlier and earlier.layout == setup.layout:  # Then a resume is bit-identical.
+            kept = {key: earlier.settings[key] for key in KEPT if args.settings()[key] is None}
+        setup = replace(setup, half_sums=bool(file and file.half_sums))
+        return fit(args.with_settings(kept), estimate, setup, memory)
+
+    name = args.deepspeed_config
+    if name == AUTO:
+        setups = {stage: setup_with(DeepSpeedFile(stage)) for stage in STAGES}
+        name = choose_stage(setups, estimate, memory, earlier.layout if earlier else None)
+    deepspeed = DeepSpeedFile(name) if name else None
+    setup = setup_with(deepspeed)
+    for note in shortfalls(estimate, setup, memory):
         log.warning("%s", note)
     return Plan(rates, per_epoch, log_every, eval_every, setup, deepspeed, machine, estimate)
