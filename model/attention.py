@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import embedding, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from model.kernels import lookup
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Without this switch, which torch 2.11 lacks, each query head needs its own copy of the keys.
@@ -46,8 +48,8 @@ def over_shared(attend: Attend, computed: Tensor, rows: Tensor) -> Attend:
     """Where only some tokens are `computed`, attention still sees whole documents."""
 
     def spread(x: Tensor) -> Tensor:
-        # On a GPU, this backward pass sums in fp32, which that of index_select does not.
-        return embedding(rows, x.flatten(1)).unflatten(1, x.shape[1:])
+        # This backward pass sums in fp32, which that of index_select does not.
+        return lookup(rows, x.flatten(1)).unflatten(1, x.shape[1:])
 
     return lambda q, k, v: attend(spread(q), spread(k), spread(v)).index_select(0, computed)
 

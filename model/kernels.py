@@ -21,6 +21,14 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return Gate.apply(gate, up) if _by_hand(gate) else functional.silu(gate) * up
 
 
+def lookup(ids: Tensor, table: Tensor) -> Tensor:
+    """Rows of a table. In half precision, a CPU would round each row's gradient at every token."""
+    if not table.is_cpu or table.dtype == torch.float32 or not torch.is_grad_enabled():
+        return functional.embedding(ids, table)
+    distinct, rows = ids.unique(return_inverse=True)
+    return functional.embedding(rows, functional.embedding(distinct, table).float()).type_as(table)
+
+
 def _by_hand(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
 

@@ -14,10 +14,15 @@ from data.batch import Batch
 from model.attention import Attend, WithinDocuments, over_shared
 from model.config import LlamaConfig
 from model.head import Head
-from model.kernels import rms_norm, swiglu
+from model.kernels import lookup, rms_norm, swiglu
 from model.rotary import Rotary, Rotation, rotate
 
 Output = Literal["loss", "log_probabilities", "rewards", "logits"]
+
+
+class Embedding(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        return lookup(ids, self.weight)
 
 
 class RMSNorm(nn.Module):
@@ -95,7 +100,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.recompute = False  # Set for activation checkpointing.
         self.rotary = Rotary(config)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+        self.embed_tokens = Embedding(config.vocab_size, config.dim)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm = RMSNorm(config.dim, config.norm_eps)
 

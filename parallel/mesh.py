@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from model.attention import Attend, WithinDocuments
-from model.llama import Llama
+from model.llama import Embedding, Llama
 from model.weights import split_axis
 from parallel.ranks import Ranks
 from parallel.zero import DistributedAttention, mark_as_split
@@ -132,7 +132,7 @@ def _own_ids(ids: Tensor, span: tuple[int, int]) -> tuple[Tensor, Tensor]:
     return (ids - start) * own, own
 
 
-class EmbeddingSlice(nn.Embedding):
+class EmbeddingSlice(Embedding):
     def __init__(self, weight: Tensor, span: tuple[int, int]) -> None:
         super().__init__(0, 0)
         self.weight, self.span = weight, span

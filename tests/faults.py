@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 
 from data.checksums import OutputFolder
+from model.build import ModelSpec
 from trainer.sft import SFTrainer
 
 
@@ -92,7 +93,7 @@ def as_if_large(*fault):
     """A tiny model is shared out, and its files hashed in many blocks, as a large one's are."""
     with (
         patch("model.formats.tensors.LEAST_SHARE", 1),
-        patch("data.checksums.BLOCK_BYTES", 1000),
+        patch("data.checksums.BLOCK_BYTES", 30_000),
         globals()[fault[0]](*fault[1:]) if fault else nullcontext(),
     ):
         yield
@@ -129,7 +130,7 @@ def watched(stem):
     from benchmarks.traffic_rank import counting
     from config.deepspeed_import import deepspeed
 
-    seen, accelerator = {"gathered": 0, "waits": 0}, deepspeed.get_accelerator()
+    seen, accelerator = {"gathered": 0, "waits": 0, "loaded": 0}, deepspeed.get_accelerator()
     original, graphs = SFTrainer.train_step, torch._dynamo.utils.counters["stats"]
 
     def train_step(trainer, step):
@@ -150,9 +151,21 @@ def watched(stem):
                 stack.enter_context(block.mlp.register_forward_pre_hook(note))
             return original(trainer, step)
 
+    def weights(spec, weights=ModelSpec.weights):
+        def read(name, shape, read=weights(spec)):  # noqa: B008
+            seen["loaded"] += 4 * shape.numel()
+            return read(name, shape)
+
+        return read
+
     torch.compiler.reset()
     before = graphs["unique_graphs"]
-    with as_if_large(), patch.object(SFTrainer, "train_step", train_step), counting() as phases:
+    with (
+        as_if_large(),
+        patch.object(ModelSpec, "weights", weights),
+        patch.object(SFTrainer, "train_step", train_step),
+        counting() as phases,
+    ):
         yield
     seen |= phases | {"graphs": graphs["unique_graphs"] - before}
     Path(f"{stem}.{os.environ['RANK']}").write_text(json.dumps(seen))

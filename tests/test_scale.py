@@ -109,7 +109,7 @@ def test_with_too_little_memory_the_default_is_zero3(results):
     "recipe, devices, stage", [("7b", 64, "ZeRO-1"), ("13b", 512, "ZeRO-2"), ("70b", 64, "ZeRO-3")]
 )
 def test_the_default_is_the_stage_that_plan_calls_the_fastest_fit(recipe, devices, stage):
-    flags = f"--config llama2-{recipe} --devices {devices} --deepspeed_config auto"
+    flags = f"--config llama2-{recipe} --devices {devices}"
     found = json.loads(ok("plan --json --memory_gb 80", flags).out)
     assert stage in found["layout"] and found["fits"]
     assert f"zero{stage[-1]} " in found["cheapest"]["flags"]
@@ -128,7 +128,8 @@ def gradient_error(root, name):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_bf16_gradients_lose_nothing_by_accumulation(root, results, stage):
-    assert gradient_error(root, f"{stage}-128") <= 1.5 * gradient_error(root, f"{stage}-1")
+    once, often = (gradient_error(root, f"{stage}-{count}") for count in (1, 128))
+    assert often <= 1.5 * once < 0.01
 
 
 def test_a_file_may_ask_for_sums_in_bf16_which_do_lose(root, results):
@@ -138,7 +139,7 @@ def test_a_file_may_ask_for_sums_in_bf16_which_do_lose(root, results):
 def assert_shared_out(root, ranks, most):
     source, checkpoint = size_of(root / "source/latest"), size_of(root / "zero3/latest")
     for start, resume in zip(seen(root, "start", ranks), seen(root, "resume", ranks), strict=True):
-        assert start["start"]["distinct"] < (2 * most - most**2) * source  # Hashed, or loaded.
+        assert max(start["loaded"], resume["loaded"]) < most * source
         assert start["start"]["sent"] < most * source
         assert start["save"]["written"] < most * checkpoint
         assert start["save"]["read"] < 0.02 * checkpoint

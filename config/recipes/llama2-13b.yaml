@@ -1,6 +1,6 @@
 # A new model in the shape of LLaMA-2 13B, with 4M tokens a step.
 # Give --data.train, and --data.tokenizer for a vocabulary other than a new one of 32,000.
-deepspeed_config: zero3
+deepspeed_config: auto
 model:
   dim: 5120
   n_layers: 40
@@ -8,7 +8,6 @@ model:
   n_kv_heads: 40
   ffn_dim: 13824
   tie_embeddings: false
-  activation_checkpointing: true
 data:
   tokenizer: bpe:32000
   seq_len: 4096
