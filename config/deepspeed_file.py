@@ -66,7 +66,7 @@ class DeepSpeedFile:
         self.values = {key: v for key, v in flatten(self.tree).items() if v != "auto"}
         self.stage: int = self.values.get("zero_optimization.stage", 0)
         self.zero: dict[str, Any] = self.tree.get("zero_optimization", {})
-        self.half_sums = self.values.get("data_types.grad_accum_dtype", "fp32").lower() != "fp32"
+        self.sums: str = self.values.get("data_types.grad_accum_dtype", "").lower()
 
     @property
     def loss_scaling(self) -> dict[str, Any]:
@@ -95,26 +95,29 @@ class DeepSpeedFile:
         return self._with_accumulation(args, ranks)
 
     def engine_config(
-        self, precision: str, micro_batch: int, accumulation: int, clip: float, dim: int, live: int
+        self, types: tuple[str, str], size: int, accumulation: int, clip: float, dim: int, live: int
     ) -> dict[str, Any]:
-        """What `deepspeed.initialize` gets. The optimizer and its schedule stay ours."""
+        """What `deepspeed.initialize` gets. The optimizer and its schedule stay ours.
+
+        `types` are those of the weights and of the gradients' sums; `size` is the micro-batch's.
+        """
         config = copy.deepcopy(self.tree)
         for key in ("optimizer", "scheduler", "tensor_parallel", "train_batch_size"):
             config.pop(key, None)
         # Stage 0 keeps fp32 weights under autocast, and is clipped and guarded like the plain path.
-        precision = precision if self.stage else "fp32"
+        precision, sums = types if self.stage else ("fp32", "fp32")
         config |= {
-            "train_micro_batch_size_per_gpu": micro_batch,
+            "train_micro_batch_size_per_gpu": size,
             "gradient_accumulation_steps": accumulation,
             "gradient_clipping": clip if self.stage else 0.0,
             "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
             "fp16": {"enabled": precision == "fp16", "loss_scale": 1},  # The trainer moves it.
-            "data_types": {"grad_accum_dtype": precision if self.half_sums else "fp32"},
+            "data_types": {"grad_accum_dtype": sums},
             "timers": {"throughput": {"enabled": False}},  # It waits for the device in each pass.
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }
-        if self.stage == 1 and not self.half_sums:  # It sends them once a step, so can afford that.
+        if self.stage == 1 and sums == "fp32":  # It sends them once a step, so can afford that.
             config.setdefault("communication_data_type", "fp32")
         zero = config.setdefault("zero_optimization", {})
         # With it, DeepSpeed 0.20 maps names to the wrong slices, and saved weights are scrambled.

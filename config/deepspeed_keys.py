@@ -66,7 +66,7 @@ RULES: dict[str, Rule] = {
     **_each("scheduler.params.", "warmup_num_steps total_num_steps", or_auto(WHOLE)),
     **_each("scheduler.params.", "warmup_min_ratio cos_min_ratio", NUMBER),
     "scheduler.params.warmup_type": one_of("log", "linear"),
-    "zero_optimization.stage": one_of(0, 1, 2, 3),
+    "zero_optimization.stage": (lambda v: type(v) is int and v in range(4), "0, 1, 2 or 3"),
     **_each(ZERO, "reduce_bucket_size stage3_prefetch_bucket_size", or_auto(NUMBER)),
     **_each(ZERO, "stage3_param_persistence_threshold", or_auto(NUMBER)),
     **_each(ZERO, "allgather_bucket_size sub_group_size", NUMBER),

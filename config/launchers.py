@@ -26,10 +26,16 @@ def rank_count() -> int:
 
 
 def adopt_launcher() -> None:
-    """Put what srun or mpirun says into those words. One task alone is no launched job."""
+    """Put what srun or mpirun says into those words. One task, or a shell's, is no launched job."""
     env = os.environ
     names = next((names for names in THEIRS if env.keys() >= set(names)), None)
-    if under_launcher() or not names or env[names[1]] == "1":
+    if (
+        under_launcher()
+        or not names
+        or env[names[1]] == "1"
+        or names is THEIRS[-1]
+        and "SLURM_PTY_PORT" in env
+    ):
         return
     env.update({ours: env[theirs] for ours, theirs in zip(OURS, names, strict=True)})
     # Jobs that share a node need ports of their own. These lie below the ephemeral ones.

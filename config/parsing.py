@@ -208,7 +208,7 @@ def _converted(kind: Any, value: Any) -> Any:
         found = container(map(get_args(kind)[0], re.findall(r"[^\s,\[\]]+", listed)))
         fits = container is list or len(found) == len(get_args(kind))
     elif container is Literal:
-        found, fits = value, value in get_args(kind)
+        found, fits = str(value).lower(), str(value).lower() in get_args(kind)
     else:
         found = yaml.safe_load(value) if isinstance(value, str) else value
         fits = kind is not str and isinstance(found, container or kind)

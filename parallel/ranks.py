@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -129,20 +130,22 @@ def join_ranks(args: RunArguments) -> Iterator[Ranks]:
         yield alone()
         return
     owned = not dist.is_initialized()  # A program that calls `main` may bring its own group.
-    device, backend, launched = torch.device("cpu"), "gloo", under_launcher()
+    device, backend = torch.device("cpu"), "gloo"
     index = int(os.environ.get("LOCAL_RANK", 0))
     if torch.cuda.is_available():
         index %= torch.cuda.device_count()  # srun may show each task its own GPU alone.
         device, backend = torch.device("cuda", index), "nccl"
         torch.cuda.set_device(device)
-    os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed reads it, and without it asks for MPI.
-    if owned and launched:
+    if owned and under_launcher():
         dist.init_process_group(backend)
     elif owned:  # A group of one needs no rendezvous.
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     size, degrees = dist.get_world_size(), (args.parallel.tensor, args.parallel.sequence)
     patient = dist.new_group(backend="gloo", timeout=LONG_WAIT) if size > 1 else None
-    yield _share_node(Ranks(dist.get_rank(), size, device, *degrees, patient=patient))
+    # DeepSpeed takes its device from these. With none, it asks for MPI.
+    names = {"LOCAL_RANK", *os.environ.keys() & {"OMPI_COMM_WORLD_LOCAL_RANK"}}
+    with patch.dict(os.environ, dict.fromkeys(names, str(index))):
+        yield _share_node(Ranks(dist.get_rank(), size, device, *degrees, patient=patient))
     if owned or patient:
         dist.destroy_process_group(None if owned else patient)
 

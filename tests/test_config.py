@@ -172,3 +172,8 @@ def test_text_keeps_its_spelling_in_flags_and_files(tmp_path):
     assert args.train.sample_prompt == ["🦙"]
     (tmp_path / "a.yaml").write_text("data:\n  add_tokens: [[PAD]]\n")
     assert "in quotes" in refused("train --config", tmp_path / "a.yaml")
+
+
+def test_a_choice_may_be_typed_in_capitals():
+    args, _ = parse_arguments(["--optim.schedule", "WSD", "--task", "DPO"], "", "")
+    assert (args.optim.schedule, args.task) == ("wsd", "dpo")

@@ -59,10 +59,10 @@ def adopted(folder, config, flags="", ranks=2):
 
 
 def test_auto_values_are_filled_from_the_arguments(tmp_path):
-    config = adopted(tmp_path, ALL_AUTO)[1].engine_config("bf16", 2, 2, clip=0.3, dim=100)
+    config = adopted(tmp_path, ALL_AUTO)[1].engine_config(("bf16", "fp32"), 2, 2, 0.3, 100, 7)
     assert "auto" not in json.dumps(config)
     assert (config["gradient_clipping"], config["bf16"]["enabled"]) == (0.3, True)
-    assert list(config["zero_optimization"].values()) == [3, 10000, 9000, 1000, 0]
+    assert list(config["zero_optimization"].values()) == [3, 10000, 9000, 1000, 7, 0]
 
 
 def test_values_that_only_the_file_gives_are_adopted(tmp_path):
@@ -171,7 +171,7 @@ def test_every_spelling_that_deepspeed_reads_is_read_alike(tmp_path):
     config = {"zero_optimization": zero | {"overlap_comm": "true"}, "bfloat16": {"enabled": True}}
     args, file = adopted(tmp_path, config, "--train.micro_batch_size 1")
     ours, theirs = (
-        get_zero_config(file.engine_config("bf16", 1, 1, 1, 100)),
+        get_zero_config(file.engine_config(("bf16", "fp32"), 1, 1, 1, 100, 7)),
         get_zero_config(config),
     )
     for key in ("stage", "max_live_parameters", "offload_optimizer", "overlap_comm"):
@@ -214,3 +214,10 @@ def test_an_fp16_block_scales_the_loss_as_deepspeed_does(tmp_path, chats):
         with patch("deepspeed.comm.get_rank"):
             scaler.update_scale(line["step"] in overflows)
     assert scaler.cur_scale == 64
+
+
+def test_a_stage_that_is_written_with_a_point_is_that_stage(tmp_path):
+    (tmp_path / "file.json").write_text('{"zero_optimization": {"stage": 2.0}}')
+    assert (
+        "ZeRO-2 on" in ok("plan --config quickstart --deepspeed_config", tmp_path / "file.json").out
+    )

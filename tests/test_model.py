@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from config.arguments import ModelArguments
 from data.batch import collate
+from data.checksums import OutputFolder
 from model import head
 from model.config import LlamaConfig
 from model.formats import tensors
@@ -178,7 +179,9 @@ def test_a_large_model_is_saved_in_shards_that_transformers_reads(tmp_path, monk
     reference = random_model()
     reference.config.save_pretrained(tmp_path)
     shapes = {name: p.shape for name, p in reference.named_parameters()}
-    tensors.write_tensors(tmp_path, shapes, reference.named_parameters(), torch.float32)
+    tensors.write_tensors(
+        OutputFolder(tmp_path), shapes, reference.named_parameters(), torch.float32
+    )
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(reloaded.state_dict(), reference.state_dict(), rtol=0, atol=0)

@@ -17,8 +17,6 @@ from helpers import (
     zero_file,
 )
 
-from config.files import checksum
-
 STAGES = ["zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 FP16_STAGES = ["zero0", "zero2", "zero3"]
 # At this rate a step moves a weight of 1.0 by far less than bf16 can show.
@@ -69,7 +67,7 @@ def runs(root, chats):
     for command in leg(None, 3).values():
         ok(command)
     results |= on_ranks(2, root, leg("zero2", 6, round_robin_gradients=True) | faulty)
-    sources = {p: checksum(p) for p in (root / "tour").glob("step-*/**/*") if p.is_file()}
+    sources = {p: p.read_bytes() for p in (root / "tour").glob("step-*/**/*") if p.is_file()}
     shutil.copytree(root / "full1", root / "full1-failed", symlinks=True)
     results["three"] = on_ranks(3, root, leg("zero3", 9))["tour"]
     on_ranks(1, root, leg("zero0", 12))
@@ -80,7 +78,7 @@ def runs(root, chats):
     results |= on_ranks(2, root, leg("zero1", 14) | offload | back | again)
     for command in leg(None, 20).values():
         ok(command)
-    assert {path: checksum(path) for path in sources} == sources
+    assert {path: path.read_bytes() for path in sources} == sources
 
     ok(tiny_run(chats, root / "plain"))
     ok(tiny_run(chats, root / "plain16", SLOW_BF16))
@@ -130,7 +128,7 @@ def test_fp16_skips_an_overflow_and_halves_its_scale(runs, root, config):
 
 def test_a_skipped_step_changes_no_weight_and_names_its_records(runs, root, chats):
     (before,), (after,) = (list((root / "inf-plain").glob(f"step-00000{n}*")) for n in (2, 3))
-    assert checksum(before / "model.safetensors") == checksum(after / "model.safetensors")
+    assert len({(f / "model.safetensors").read_bytes() for f in (before, after)}) == 1
     line = metrics(root / "inf-plain")[3]
     assert (line["grad_norm"], line["skipped_steps"], len(line["skipped_records"])) == (None, 1, 6)
     assert line["skipped_records"][0].startswith(f"{chats}, line ")

@@ -108,7 +108,8 @@ def test_the_tasks_of_srun_and_mpirun_are_one_job(tmp_path, chats, task):
         (srun(1, "rack[1-2]-n[01-04]"), "rack1-n01"),
         (srun(1) | {"MASTER_ADDR": "mine"}, "mine"),
         (mpirun(1, local_size=1) | {"SLURM_JOB_NODELIST": "n[3-4]"}, "n3"),
-        (srun(0, tasks=1), None),  # A shell under srun --pty.
+        (srun(0, tasks=1), None),
+        (srun(0) | {"SLURM_PTY_PORT": "4000"}, None),  # A shell under srun --pty.
         ({"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}, None),  # sbatch's.
         (srun(1) | {"LOCAL_RANK": "3", "WORLD_SIZE": "8"}, None),  # torchrun under srun.
     ],

@@ -140,7 +140,7 @@ def assert_shared_out(root, ranks, most):
     source, checkpoint = size_of(root / "source/latest"), size_of(root / "zero3/latest")
     for start, resume in zip(seen(root, "start", ranks), seen(root, "resume", ranks), strict=True):
         assert max(start["loaded"], resume["loaded"]) < most * source
-        assert start["start"]["sent"] < most * source
+        assert start["start"]["sent"] < start["step"]["sent"] / 2
         assert start["save"]["written"] < most * checkpoint
         assert start["save"]["read"] < 0.02 * checkpoint
         assert resume["start"]["distinct"] < most * checkpoint
@@ -234,3 +234,13 @@ def test_every_line_of_the_gpu_verdict_runs_on_a_cpu():
     assert done.returncode == 0, done.stdout + done.stderr
     assert " skipped" not in done.stdout and "aten::mm" in done.stdout
     assert done.stdout.count("plan gives") == 3 and done.stdout.count(", best") == 3
+
+
+@pytest.mark.parametrize("memory, half", [(40, True), (80, False)])
+def test_sums_are_in_fp32_unless_only_they_would_not_fit(memory, half):
+    result = ok(
+        "plan --json --config llama2-7b --deepspeed_config zero2_offload --memory_gb", memory
+    )
+    found = json.loads(result.out)
+    assert found["fits"] and ("summed in bf16" in result.err) == half
+    assert (found["bytes"]["gradients"] > 4 * found["parameters"]) != half

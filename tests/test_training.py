@@ -196,7 +196,7 @@ def test_every_row_is_seen_once_an_epoch_with_the_short_step(tmp_path):
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 4), st.integers(1, 5))
 def test_sharding_gives_each_example_to_one_micro_batch(examples, batch_size, ranks, micro):
-    step = [Example(np.zeros(1), n % 7 + 1, []) for n in range(min(examples, batch_size))]
+    step = [Example(np.zeros(7), n % 7 + 1, []) for n in range(min(examples, batch_size))]
     runners = (ModelRunner(None, Ranks(rank, ranks, "cpu"), micro) for rank in range(ranks))
     shards = [[shard for shard, _ in runner.micro_batches(step, batch_size)] for runner in runners]
     assert {len(own) for own in shards} == {math.ceil(batch_size / (ranks * micro))}

@@ -36,9 +36,10 @@ class DeepSpeedTrainer(SFTrainer):
         )
         assert file
         self.partitioned = file.stage > 0
+        types = setup.precision, setup.precision if setup.half_sums else "fp32"
         sizes = setup.micro_batch_size, self.accumulation_steps
         widths = self.spec.config.dim, self.plan.estimate.gathered // ranks.tensor
-        config = file.engine_config(setup.precision, *sizes, self.optim.grad_clip, *widths)
+        config = file.engine_config(types, *sizes, self.optim.grad_clip, *widths)
         sliced = {name: ranks.slice.shape(name, shape) for name, shape in shapes.items()}
 
         def own_weights(name: str, _: torch.Size) -> Tensor:
@@ -56,6 +57,7 @@ class DeepSpeedTrainer(SFTrainer):
             split_tensors(self.model, self.mesh)
         if ranks.sequence > 1:
             split_sequences(self.model, self.mesh)
+        ranks.gather(None)  # A node may be slow to read, and the engine's collectives wait briefly.
         self.engine = zero.start_engine(self.model, self.optimizer, config, self.mesh)
 
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -88,6 +90,8 @@ class DeepSpeedTrainer(SFTrainer):
         own = self.shares[ranks.rank] if ranks.rank < len(self.shares) else []
         mapped = source and not isinstance(source, MetaSource)
         views = {n: weights(n, shapes[n]) for n in own if mapped and n not in self.parts}
+        if not ranks.is_first:  # On NFS, only the node that deletes a file keeps it readable.
+            views = {name: view.clone() for name, view in views.items()}
         self.frozen = lambda name: views[name] if mapped else weights(name, shapes[name])
 
     def unload(self) -> None:

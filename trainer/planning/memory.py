@@ -132,8 +132,16 @@ class MemoryEstimate:
         return round(total)
 
     def host_memory(self, setup: Setup) -> int:
-        """A GPU's rank, at its start, a save or a resume: a few fp32 copies of one tensor."""
-        passing = RUNTIME["cpu"][0] + 3 * 4 * max(self._numels.values())
+        """A GPU's rank, at its start, a save or a resume. Weights pass through in a few fp32
+        copies of one tensor, and the optimizer's state in one of ZeRO's buffers."""
+        buffer = (
+            self.trained / setup.ranks if setup.stage and not setup.offloads("optimizer") else 0
+        )
+        if setup.stage == 3:
+            buffer = min(buffer, setup.size("sub_group_size", 1e9))
+        frozen = sum(self._numels[name] for name in self.model.saved) - self.trained
+        values = max(3 * max(self._numels.values()), buffer) + frozen / setup.ranks
+        passing = RUNTIME["cpu"][0] + 4 * values
         return round(passing + self.offloaded(setup)) if setup.device == "cuda" else 0
 
     @cached_property
@@ -190,6 +198,8 @@ class MemoryEstimate:
     def _stage_1_or_2(self, setup: Setup) -> State:
         own, bucket, optimizer = self._zero_shares(setup)
         whole = setup.sum_width * self.trained if setup.stage == 1 else 0
+        if setup.offloads("optimizer") and setup.sum_width > setup.width:  # These sums stay.
+            whole += 4 * self.trained * setup.tensor // setup.ranks
         # The update makes an fp32 copy of the rank's own gradients.
         gradients = whole + bucket + (setup.sum_width + 4) * own
         return setup.width * self.parameters, gradients, optimizer

@@ -13,7 +13,7 @@ from model.build import ModelSpec
 from parallel.splitting import check_degrees
 from runs.state import RunRecord
 from trainer.planning.hardware import Machine
-from trainer.planning.layouts import STAGES, choose_stage, fit, shortfalls
+from trainer.planning.layouts import STAGES, choose_stage, fit, fits, shortfalls
 from trainer.planning.memory import MemoryEstimate, Setup
 
 KEPT = ("train.micro_batch_size", "model.activation_checkpointing")
@@ -62,21 +62,25 @@ def make_plan(
     precision, memory = machine.precision(train.precision), machine.memory
     estimate = MemoryEstimate(model, sizes, rates.steps, train.batch_size, args.optim.name)
 
-    def setup_with(file: DeepSpeedFile | None) -> Setup:
+    def setup_with(file: DeepSpeedFile | None, half_sums: bool = False) -> Setup:
         zero, degrees = file.zero if file else None, (parallel.tensor, parallel.sequence)
         setup = Setup(machine.ranks, machine.device, precision, zero, *degrees)
         kept = {}
         if earlier and earlier.layout == setup.layout:  # Then a resume is bit-identical.
             kept = {key: earlier.settings[key] for key in KEPT if args.settings()[key] is None}
-        setup = replace(setup, half_sums=bool(file and file.half_sums))
-        return fit(args.with_settings(kept), estimate, setup, memory)
+        return fit(args.with_settings(kept), estimate, replace(setup, half_sums=half_sums), memory)
 
     name = args.deepspeed_config
     if name == AUTO:
         setups = {stage: setup_with(DeepSpeedFile(stage)) for stage in STAGES}
         name = choose_stage(setups, estimate, memory, earlier.layout if earlier else None)
     deepspeed = DeepSpeedFile(name) if name else None
-    setup = setup_with(deepspeed)
+    setup = setup_with(deepspeed, half_sums=bool(deepspeed and deepspeed.sums in ("bf16", "fp16")))
+    if deepspeed and not deepspeed.sums and not fits(estimate, setup, memory):
+        leaner = setup_with(deepspeed, half_sums=True)
+        if fits(estimate, leaner, memory):
+            log.warning("gradients are summed in %s, since fp32 sums would not fit", precision)
+            setup = leaner
     for note in shortfalls(estimate, setup, memory):
         log.warning("%s", note)
     return Plan(rates, per_epoch, log_every, eval_every, setup, deepspeed, machine, estimate)
