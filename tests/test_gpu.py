@@ -193,8 +193,8 @@ def test_auto_is_bf16_and_the_model_is_usable(tmp_path, chats):
     records = chat_records(5, seed=3)
     held_out = write_jsonl(tmp_path / "eval.jsonl", records)
     result = ok(tiny_run(chats, tmp_path / "run", "--train.precision auto --data.eval", held_out))
-    assert ("bf16" in result.err) == Machine.of(alone()).fast_bf16
-    assert REHEARSAL or ("bf16" in result.err) == (torch.cuda.get_device_capability() >= (8, 0))
+    assert ("bf16)" in result.err) == Machine.of(alone()).fast_bf16
+    assert REHEARSAL or ("bf16)" in result.err) == (torch.cuda.get_device_capability() >= (8, 0))
     loss, _ = transformers_loss(tmp_path / "run/best", records)
     assert loss == pytest.approx(state(tmp_path / "run/best")["eval_loss"], abs=1e-2)
 

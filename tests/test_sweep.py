@@ -158,7 +158,8 @@ def launch(root, mixes):
 
 def first_moments(run):
     checkpoint = Checkpoint.open(run / "latest")
-    saved = load_file(next(checkpoint.path.glob("*model.safetensors")))
+    files = checkpoint.path.glob("*model*.safetensors")
+    saved = {key: tensor for file in files for key, tensor in load_file(file).items()}
     shapes = {}
     for key, tensor in saved.items():
         name = key.removeprefix("base_model.model.")
