@@ -130,11 +130,9 @@ def _in_chunks(
             _add_product(grad_weight, grad_logits.T, weighted)
     if grad_hidden is not None and factors is not None:
         grad_hidden *= factors[:, None]
-    return (
-        log_probabilities[:, 0],
-        grad_hidden,
-        None if grad_weight is None else grad_weight[:vocabulary],
-    )
+    if grad_weight is not None and padding:
+        grad_weight = grad_weight[:vocabulary]
+    return log_probabilities[:, 0], grad_hidden, grad_weight
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -31,7 +31,9 @@ def old(tmp_path):
     return lambda name: shutil.copytree(FIXTURES / name, tmp_path / "old", symlinks=True)
 
 
-@pytest.mark.parametrize("name", ["v1-plain", "v1-zero2", "v1-zero3"])
+@pytest.mark.parametrize(
+    "name", ["v1-plain", "v1-zero2", "v1-zero3", "v2-plain", "v2-zero1", "v2-zero3"]
+)
 def test_checkpoints_of_each_path_resume(tmp_path, old, name):
     command = TRAIN, "--data.train", FIXTURES / "chats.jsonl", "--output_dir"
     assert "step-000002" in ok(*command, old(name)).err
