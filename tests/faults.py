@@ -127,7 +127,7 @@ def slow_disk(rank):
 @contextmanager
 def watched(stem):
     """No fault: writes what this rank did to STEM.RANK."""
-    from benchmarks.traffic_rank import counting
+    from benchmarks.traffic.rank import counting
     from config.deepspeed_import import deepspeed
 
     seen, accelerator = {"gathered": 0, "waits": 0, "loaded": 0}, deepspeed.get_accelerator()

@@ -14,6 +14,7 @@ from helpers import (
     data_for,
     ok,
     on_ranks,
+    saved_steps,
     state,
     tiny_run,
     weights,
@@ -26,6 +27,7 @@ from parallel.splitting import Slice
 from runs.checkpoint import Checkpoint, DamagedError
 from runs.optimizer_state import read_moments
 
+pytestmark = pytest.mark.long
 # Large enough that a page of memory and a tokenizer's file hardly count.
 WIDE = "--model.dim 256 --model.n_layers 10 --model.ffn_dim 1024 --train.batch_size 8"
 BRIEF = "--train.max_steps 3 --train.eval_every 0 --data.eval_fraction 0 --data.seq_len 16"
@@ -150,7 +152,6 @@ def test_under_zero3_each_rank_reads_and_writes_its_share(root, results):
     assert_shared_out(root, 2, 0.62)
 
 
-@pytest.mark.long
 def test_on_four_ranks_none_reads_or_writes_over_35_percent(tmp_path):
     on_ranks(4, tmp_path, wide_jobs(tmp_path)[1])
     assert_shared_out(tmp_path, 4, 0.35)
@@ -214,7 +215,6 @@ def test_plan_counts_the_rounding_of_pinned_buffers(tmp_path):
     assert (on_the_host(False), on_the_host(True)) == (pytest.approx(17.24e9, rel=0.01), 2**35)
 
 
-@pytest.mark.long
 def test_the_pointwise_work_is_compiled_under_zero3_and_tensor_parallelism(tmp_path, chats):
     flags = "--train.compile --train.max_steps 2 --task reward"
     pairs = data_for("--task reward", tmp_path, chats)  # A reward model has no softmax to compile.
@@ -227,7 +227,6 @@ def test_the_pointwise_work_is_compiled_under_zero3_and_tensor_parallelism(tmp_p
         assert seen(tmp_path, name)[0]["graphs"] >= 2
 
 
-@pytest.mark.long
 def test_every_line_of_the_gpu_verdict_runs_on_a_cpu():
     command = [sys.executable, "-m", "benchmarks.gpu", "--rehearsal", "--minutes", "60"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -244,3 +243,25 @@ def test_sums_are_in_fp32_unless_only_they_would_not_fit(memory, half):
     found = json.loads(result.out)
     assert found["fits"] and ("summed in bf16" in result.err) == half
     assert (found["bytes"]["gradients"] > 4 * found["parameters"]) != half
+
+
+def test_ranks_that_share_a_save_fail_find_damage_and_branch_as_one(root, results, tmp_path):
+    def command(folder, *flags):
+        source = "--model.source", root / "source"
+        return tiny_run(root / "text.txt", tmp_path / folder, WIDE, BRIEF, ZERO3, *source, *flags)
+
+    shutil.copytree(root / "zero3", tmp_path / "damaged", symlinks=True)
+    shard = max((tmp_path / "damaged/latest").glob("model-*"))  # The second rank checks this one.
+    shard.write_bytes(shard.read_bytes()[:-4] + b"\0\0\0\1")
+    jobs = {
+        "full": (command("full", "--train.save_every 1"), ["as_if_large", "no_room", 1, 2, 10**7]),
+        "damaged": (command("damaged"), ["as_if_large"]),
+        "branch": (command("branch", "--resume_from", root / "zero3/step-000002"), ["as_if_large"]),
+    }
+    found = on_ranks(2, tmp_path, jobs)
+    assert [rank.code for rank in found["full"]] == [1, 1] and "too large" in found["full"][0].err
+    assert saved_steps(tmp_path / "full") == [1]
+    assert f"{shard.name} fails its checksum" in found["damaged"][0].err
+    for name in ("damaged", "branch"):
+        ours, theirs = weights(tmp_path / name / "latest"), weights(root / "zero3/latest")
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -31,7 +31,7 @@ def count(ranks: int, flags: str, root: Path) -> tuple[list[dict[str, Any]], str
     common = "--data.seq_len 16 --data.eval_fraction 0 --train.keep_last 1 --train.eval_every 0"
     paths = "--data.train", str(root / "text.txt"), "--output_dir", str(root / "run")
     words = f"{common} --train.batch_size {4 * ranks} {flags}".split()
-    output = measure([*launcher(ranks), "-m", "benchmarks.traffic_rank", *words, *paths]).output
+    output = measure([*launcher(ranks), "-m", "benchmarks.traffic.rank", *words, *paths]).output
     layout = json.loads((root / "run/run.json").read_text())["layout"]
     stage = f"ZeRO-{layout['zero']['stage']}" if layout["zero"] else "plain"
     return [json.loads(line) for line in re.findall(r"COUNTS (.*?) END", output)], stage
