@@ -28,9 +28,10 @@ class Offload:
             self.mapped = mmap.mmap(file.fileno(), size)
         with suppress(OSError):  # Where the kernel has huge pages, they make a step far quicker.
             self.mapped.madvise(mmap.MADV_HUGEPAGE)
-        memory = torch.frombuffer(self.mapped, dtype=torch.uint8)
         for parameter, name in moments:
-            zeros = memory[start : start + parameter.nbytes].view(parameter.dtype)
+            # A storage for each, since torch.save touches a whole storage at once.
+            span = memoryview(self.mapped)[start : start + parameter.nbytes]
+            zeros = torch.frombuffer(span, dtype=parameter.dtype)
             optimizer.state[parameter] |= {"step": torch.zeros(()), name: zeros.view_as(parameter)}
             start += parameter.nbytes
 
