@@ -26,7 +26,7 @@ def main(
         from optim.schedules import build_schedule
         from parallel.ranks import join_ranks
         from runs.folder import RunFolder
-        from runs.resume import open_start, with_run_defaults
+        from runs.resume import history_of, open_start, with_run_defaults
         from runs.sinks import LossHistory, MetricsFile, TensorBoard, Terminal
         from tasks import TASKS
         from trainer.claim import claim_run
@@ -44,13 +44,12 @@ def main(
             with ranks.reading("the model and the data"):
                 source = open_start(args.model, checkpoints.start)  # None for a new model.
                 vocabulary, data = load_data(args, task.records, source, run)
-                model = build_model(
-                    args, source, vocabulary, data.seq_len, task.head
-                )  # A ModelSpec.
-            plan = make_plan(args, model, data.sizes, Machine.of(ranks), run.earlier)
+                model = build_model(args, source, vocabulary, data.seq_len, task.head)
+            order = task.order(data, ranks, checkpoints.start)  # Each step's examples.
+            plan = make_plan(args, model, data.sizes, Machine.of(ranks), history_of(run, order))
             schedule = build_schedule(args.optim, plan.rates)  # Noam by default, through LambdaLR.
             evaluator = Evaluator(args, task, model, data)  # The best eval loss is kept.
-            if not claim_run(run, args, model, data, plan):  # Up to here, nothing is written.
+            if not claim_run(run, args, model, order, plan):  # Up to here, nothing is written.
                 return
 
             tune_allocator(plan.setup.device, plan.setup.stage)
@@ -66,7 +65,7 @@ def main(
                 args.train, args.optim, model, task, schedule, plan, evaluator, checkpoints, sinks
             )
             task.prepare(data, trainer.source_model)
-            stop = trainer.train(task.loader(data.train, trainer.runner), signals)
+            stop = trainer.train(task.loader(order, trainer.runner), signals)
             close_run(run, trainer, stop, cli)
     if stop:
         sys.exit(stop.exit_code)

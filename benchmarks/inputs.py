@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.works import SMOLLM, Work
-from data.loader import shuffled
+from data.order.table import shuffled
 from data.tokens.chat_template import BUILTIN
 from data.tokens.tokenizer import load_tokenizer
 

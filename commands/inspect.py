@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -15,7 +14,7 @@ from config.logs import log
 from config.verbs import InspectArguments
 from data.examples import Examples
 from data.splits import Splits
-from data.statistics import account, cautions, describe
+from data.statistics import account, cautions, describe, describe_training
 from data.tokens.lengths import Example
 from runs.sources import open_source
 from tasks import TASKS
@@ -29,7 +28,7 @@ def run(args: RunArguments, own: InspectArguments) -> None:
     kind = TASKS[args.task].records if "task" in args.given else None
     source = open_source(args.model) if args.model.source else None
     vocabulary, splits = load_data(args, kind, source)
-    examples = replace(splits.train, rows=np.arange(len(splits.train.dataset)))  # Before the split.
+    examples = splits.train.with_all_rows()  # Before the split.
     backend = vocabulary.tokenizer.backend_tokenizer
 
     if own.json:
@@ -106,8 +105,8 @@ def _with_spellings_escaped(ids: list[int], backend: Tokenizer) -> str:
 def _counts(examples: Examples, splits: Splits) -> list[str]:
     counts, digests, seq_len = examples.counts, examples.record_digests(), splits.seq_len
     return [
-        f"Records     {counts['records']:,}",
-        f"Train       {describe(splits.train)}",
+        f"Records     {counts['records']:,}" + " in the sample" * bool(splits.stream),
+        f"Train       {describe_training(splits)}",
         f"Eval        {describe(splits.eval)}",
         f"Too long    {counts['cut']:,} cut and {counts['dropped']:,} dropped at seq_len {seq_len}",
         f"Duplicates  {len(digests) - len(np.unique(digests)):,}",

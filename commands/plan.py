@@ -41,7 +41,7 @@ def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
         seq_len, documents = args.data.seq_len or TEXT_WINDOW, task.records.documents
         lengths = np.full(args.train.batch_size, seq_len * documents)
         vocabulary = _vocabulary_by_size(args.data.tokenizer, source)
-        sizes = Sizes(lengths, lengths, documents)
+        sizes = Sizes(lengths, lengths, documents, len(lengths))
     model = build_model(args, source, vocabulary, seq_len, task.head)
     found = make_plan(args, model, sizes, _machine(own))
     estimate, setup, memory = found.estimate, found.setup, found.machine.memory
@@ -85,9 +85,9 @@ def _vocabulary_by_size(name: str | None, source: ModelSource | None) -> Vocabul
 
 def _tokens(estimate: MemoryEstimate) -> int:
     """Exact for whole epochs; the rest of one is counted at the mean length."""
-    size, lengths = estimate.batch_size, estimate.sizes.lengths
-    epochs, steps = divmod(estimate.steps, math.ceil(len(lengths) / size))
-    return epochs * int(lengths.sum()) + round(steps * size * lengths.mean())
+    size, (lengths, *_, examples) = estimate.batch_size, estimate.sizes
+    epochs, steps = divmod(estimate.steps, math.ceil(examples / size))
+    return round((epochs * examples + steps * size) * lengths.mean())
 
 
 def _as_text(found: dict[str, Any]) -> str:

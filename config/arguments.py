@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any, Literal
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Resume = Literal["same", "any", "same result"]
+Resume = Literal["same", "any", "same result", "at a branch"]
 
 
 def option(default: Any, text: str, resume: Resume = "same", **limits: float) -> Any:
@@ -22,6 +22,8 @@ def option(default: Any, text: str, resume: Resume = "same", **limits: float) ->
 free = partial(option, resume="any")
 # Judged by what it leads to: the same examples, the same weights, at least as many steps.
 judged = partial(option, resume="same result")
+# These may change at a branch, and so may what judged ones lead to, but for the model.
+branched = partial(option, resume="at a branch")
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,15 @@ class ModelArguments:
 class DataArguments:
     """The data, and how it becomes tokens"""
 
-    train: list[str] | None = judged(None, "Training data: files, folders, globs or hub data sets.")
+    train: list[str] | None = judged(
+        None, "Training data: files, folders, globs, URLs or hub data sets."
+    )
+    weights: list[float] | None = branched(
+        None,
+        "Each source of train's share of the examples. Default: all are shuffled together.",
+        least=0,
+    )
+    stream: bool = branched(False, "Tokenize as training goes, for a corpus of any size.")
     eval: list[str] | None = judged(
         None, "Evaluation data, in the same forms. Without it, part of train is held out."
     )
@@ -90,7 +100,10 @@ class DataArguments:
         least=2,
     )
     max_examples: int | None = judged(
-        None, "Read only the first N training records (windows, in a text file).", least=1
+        None,
+        "Read only the first N training records (windows, in a text file); "
+        "with weights, of each source.",
+        least=1,
     )
     chat_template: str | None = judged(None, "A Jinja file, or builtin, to replace the model's.")
     template_date: str = judged("2024-07-26", "The date that a chat template gets as today's.")
@@ -114,7 +127,7 @@ class TrainArguments:
 
     max_steps: int | None = judged(None, "Optimizer steps in the run; overrides epochs.", least=1)
     epochs: float = judged(1.0, "Passes over the training data.", above=0)
-    batch_size: int = option(8, "Examples in one step, over all ranks.", least=1)
+    batch_size: int = branched(8, "Examples in one step, over all ranks.", least=1)
     micro_batch_size: int | None = free(
         None,
         "Examples in one forward pass; changes memory and speed, never the result. "
@@ -135,10 +148,15 @@ class TrainArguments:
     eval_every: int | None = free(
         None,
         "Steps between evaluations; 0 evaluates only at the start and the end. "
-        "Default: a tenth of the run, from 50 to 1000.",
+        "Default: a tenth of the run, from 50 to 1000; in a short run, a fifth of it.",
         least=0,
     )
-    eval_examples: int = judged(2000, "Most examples to score, fixed and evenly spaced.", least=1)
+    eval_examples: int = judged(
+        2000,
+        "Most examples to score, fixed and evenly spaced. Unless this is given, a stream holds out "
+        "only as many as 8 steps take, or 64 for each weight.",
+        least=1,
+    )
     save: Literal["all", "model", "none"] = free(
         "all", "What checkpoints hold. model is smaller but cannot be resumed; none saves nothing."
     )
@@ -149,6 +167,7 @@ class TrainArguments:
     save_every_epochs: int = free(0, "Epochs between checkpoints; 0 is off.", least=0)
     save_every_minutes: float = free(30.0, "Most minutes between checkpoints; 0 is off.", least=0)
     keep_last: int = free(2, "Newest checkpoints to keep beside the best.", least=1)
+    keep_every: int = free(0, "Steps between checkpoints that are never pruned; 0 is off.", least=0)
     stop_at_step: int | None = free(None, "Pause at this step: save and exit 0.", least=1)
     time_limit_minutes: float | None = free(
         None, "Save and exit 124 once this command has run for so long.", above=0
@@ -170,23 +189,30 @@ class OptimArguments:
     name: Literal["adamw", "muon"] = option(
         "adamw", "muon is Muon for the blocks' matrices, and AdamW for the rest."
     )
-    lr: float | None = option(
+    lr: float | None = branched(
         None,
-        "Peak learning rate. Default: 0.02 / sqrt(dim) for a new model; 0.08 / dim, "
+        "Peak learning rate. Default: 0.02 / sqrt(dim) for a new model, and up to twice that for "
+        "a width under 256 on the default schedule; 0.08 / dim, "
         "at most 2e-4, for a pretrained one; ten times that, at most 5e-4, with LoRA; "
         "and a twentieth for DPO and KTO.",
         least=0,
     )
-    schedule: Literal["noam", "cosine", "linear", "wsd", "constant", "deepspeed"] = option(
-        "noam", "The rate after warm-up. A DeepSpeed file's scheduler block selects deepspeed."
+    schedule: Literal["noam", "cosine", "linear", "wsd", "constant", "deepspeed"] = branched(
+        "noam",
+        "The rate after warm-up. Unless it is named here, noam closes with a cool-down. "
+        "A DeepSpeed file's scheduler block selects deepspeed.",
     )
-    warmup_steps: int | None = option(
+    warmup_steps: int | None = branched(
         None, "Steps of linear warm-up. Default: a tenth of the run, from 1 to 2000.", least=0
     )
     decay_steps: int | None = judged(
-        None, "Length of wsd's closing decay. Default: a fifth of the run.", least=1
+        None,
+        "Length of the closing cool-down of wsd or noam. Default: a fifth of the run.",
+        least=1,
     )
-    min_lr_ratio: float = option(0.0, "The decay's floor, as a share of the peak.", least=0, most=1)
+    min_lr_ratio: float = branched(
+        0.0, "The decay's floor, as a share of the peak.", least=0, most=1
+    )
     weight_decay: float = option(0.1, "Decoupled decay; norms and embeddings get none.", least=0)
     betas: tuple[float, float] = option(
         (0.9, 0.95), "AdamW's two decay rates, as '[0.9, 0.95]'.", least=0, below=1
@@ -198,11 +224,11 @@ class OptimArguments:
         "Keep the optimizer's moments, half of a run's state, in a file in the run folder. "
         "For plain PyTorch on a CPU. Each step rewrites the file.",
     )
-    muon_lr: float | None = option(None, "Muon's peak rate. Default: lr.", least=0)
+    muon_lr: float | None = branched(None, "Muon's peak rate. Default: lr.", least=0)
     muon_momentum: float = option(0.95, "Muon's Nesterov momentum.", least=0, below=1)
     muon_weight_decay: float | None = option(None, "Muon's decay. Default: weight_decay.", least=0)
     muon_steps: int = option(5, "Newton-Schulz steps in each Muon update.", least=1, most=100)
-    deepspeed_scheduler: dict[str, Any] | None = option(
+    deepspeed_scheduler: dict[str, Any] | None = branched(
         None, "The scheduler block that the deepspeed schedule follows; taken from the file."
     )
 
@@ -273,7 +299,11 @@ class RunArguments:
     task: Literal["lm", "reward", "dpo", "kto"] = option(
         "lm", "Next-token prediction; a reward model or DPO, on pairs; KTO, on labelled replies."
     )
-    resume_from: str | None = free(None, "Another run's checkpoint, to continue in a new folder.")
+    resume_from: str | None = free(
+        None,
+        "Another run's checkpoint, to branch from in a new folder. The schedule, the length, "
+        "the rate, the batch size, the data and its weights may change.",
+    )
     deepspeed_config: str | None = free(
         None,
         "A DeepSpeed JSON file, or a bundled one: zero0, zero1, zero2, zero3, zero2_offload, "

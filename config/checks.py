@@ -54,8 +54,10 @@ def check_training(args: RunArguments) -> None:
             "--optim.warmup_steps is 0, but the noam schedule needs 1 or more; "
             "raise it, or choose another --optim.schedule"
         )
-    if optim.decay_steps and optim.schedule != "wsd":
-        raise UserError(f"--optim.decay_steps needs --optim.schedule wsd, not {optim.schedule}")
+    if optim.decay_steps and optim.schedule not in ("wsd", "noam"):
+        raise UserError(
+            f"--optim.decay_steps needs --optim.schedule wsd or noam, not {optim.schedule}"
+        )
     if (optim.schedule == "deepspeed") != bool(optim.deepspeed_scheduler):
         raise UserError(
             "--optim.schedule deepspeed and a DeepSpeed scheduler block "
@@ -71,9 +73,32 @@ def check_training(args: RunArguments) -> None:
             f"--train.stop_at_step with --train.save {train.save} could not be resumed; "
             "use --train.max_steps, or --train.save all"
         )
+    if train.keep_every and train.save == "none":
+        raise UserError("--train.keep_every has no effect with --train.save none")
     evaluated = args.data.eval or args.data.eval_split or args.data.eval_fraction != 0
     if train.early_stopping and not evaluated:
         raise UserError("--train.early_stopping needs --data.eval, or --data.eval_fraction above 0")
+
+
+def check_data(args: RunArguments) -> None:
+    weights, sources = args.data.weights, args.data.train or []
+    if weights is not None and len(weights) != len(sources):
+        raise UserError(
+            f"--data.weights has {len(weights)} numbers, but --data.train has {len(sources)} "
+            "sources. A folder is one source, and so is a glob in quotes"
+        )
+    if weights and not any(weights):
+        raise UserError("--data.weights are all 0")
+    if args.data.stream and args.task in WITH_REFERENCE:
+        raise UserError(
+            f"--task {args.task} measures its reference on all of the data first, "
+            "so it cannot take --data.stream"
+        )
+    if weights and args.task == "kto":
+        raise UserError(
+            "--task kto keeps each reply in one step with the same others, so it cannot take "
+            "--data.weights; --kto.desirable_weight and --kto.undesirable_weight even out labels"
+        )
 
 
 def _check_methods(args: RunArguments) -> None:

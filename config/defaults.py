@@ -3,9 +3,10 @@
 import math
 import os
 import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from config.arguments import ModelArguments, RunArguments
 from config.checks import WITH_REFERENCE, check_shape
@@ -15,6 +16,7 @@ from config.launchers import under_launcher
 AUTO = "auto"  # In place of a DeepSpeed file: the plan chooses one.
 TEXT_WINDOW = 1024
 NEW_CHAT_CONTEXT = 8192
+FEWEST_EVALUATIONS = 5
 PATH_KEYS = ("model.source", "model.base", "data.tokenizer", "data.chat_template")
 
 
@@ -25,6 +27,20 @@ class Rates(NamedTuple):
     peak: float
     warmup_steps: int
     decay_steps: int | None
+
+
+class History(NamedTuple):
+    """Of the run that a command continues."""
+
+    settings: Mapping[str, Any]
+    given: Collection[str]
+    layout: object
+    steps: int
+    step: int  # At which it is taken up.
+    origin: Sequence[float]  # A step and its epoch. Since then, steps have had today's size.
+
+
+NO_HISTORY = History({}, (), None, 0, 0, (0, 0.0))
 
 
 def with_shape(model: ModelArguments) -> ModelArguments:
@@ -54,6 +70,11 @@ def with_defaults(args: RunArguments, ranks: int) -> RunArguments:
         found["lora.alpha"] = args.lora.alpha or 2.0 * args.lora.rank
     if args.deepspeed or under_launcher() or ranks > 1:
         found["deepspeed_config"] = args.deepspeed_config or AUTO
+    data = args.data
+    if data.stream and not (data.eval or data.eval_split or "train.eval_examples" in args.given):
+        # They are tokenized and scored before the first step.
+        enough = max(8 * args.train.batch_size, 64 * len(data.weights or [1]))
+        found["train.eval_examples"] = min(enough, args.train.eval_examples)
     first = Path(args.data.train[0] if args.data.train else "")
     name = re.sub(r"[^\w-]+", "", first.name.partition(".")[0]) or "run"
     found["output_dir"] = args.output_dir or f"checkpoints/{name}"
@@ -68,30 +89,68 @@ def with_defaults(args: RunArguments, ranks: int) -> RunArguments:
     return args.with_settings(found)
 
 
-def default_seq_len(has_chats: bool, context: int | None) -> int:
+def default_seq_len(is_text: bool, context: int | None) -> int:
     """A chat is never cut while the model can hold it. Text loses nothing in any window."""
-    if has_chats:
-        return context or NEW_CHAT_CONTEXT
-    return min(TEXT_WINDOW, context or TEXT_WINDOW)
+    if is_text:
+        return min(TEXT_WINDOW, context or TEXT_WINDOW)
+    return context or NEW_CHAT_CONTEXT
 
 
-def default_rates(args: RunArguments, steps_per_epoch: int, dim: int) -> Rates:
+def default_rates(
+    args: RunArguments, steps_per_epoch: int, dim: int, history: History = NO_HISTORY
+) -> Rates:
     train, optim = args.train, args.optim
-    steps = train.max_steps or max(1, math.ceil(round(train.epochs * steps_per_epoch, 6)))
+    step, epoch = history.origin
+    by_epochs = int(step) + math.ceil(round((train.epochs - epoch) * steps_per_epoch, 6))
+    steps = train.max_steps or max(1, by_epochs)
+    warmup = min(max(steps // 10, 1), 2000) if optim.warmup_steps is None else optim.warmup_steps
+    decay = optim.decay_steps or _usual_decay(args, steps, history)
+    if decay and decay > steps:
+        raise UserError(f"--optim.decay_steps is {decay}, but the run has {steps} steps")
+    return Rates(steps, _usual_peak(args, dim) if optim.lr is None else optim.lr, warmup, decay)
+
+
+def default_eval_every(args: RunArguments, steps: int, history: History) -> int:
+    """Early stopping needs twice as many evaluations as it waits for."""
+    train, old = args.train, history.settings
+    if train.eval_every is not None:
+        return train.eval_every
+    same = steps == history.steps and old["train.early_stopping"] == train.early_stopping
+    if same and "train.eval_every" not in history.given:
+        return old["train.eval_every"]
+    fewest = max(FEWEST_EVALUATIONS, 2 * (train.early_stopping + 1))
+    return max(min(max(steps // 10, 50), 1000, steps // fewest), 1)
+
+
+def _usual_peak(args: RunArguments, dim: int) -> float:
     usual = min(0.08 / dim, 2e-4) if args.model.source else 0.02 / math.sqrt(dim)
+    if not args.model.source and _has_default_schedule(args):  # Measured; wide models lose.
+        usual = max(usual, min(0.32 / dim, 5e-3))
     if args.lora.rank:
         usual = min(10 * usual, 5e-4)
     if args.task in WITH_REFERENCE:
         usual /= 20
-    peak = float(f"{usual:.2g}") if optim.lr is None else optim.lr
-    warmup = min(max(steps // 10, 1), 2000) if optim.warmup_steps is None else optim.warmup_steps
-    decay = optim.decay_steps or (max(steps // 5, 1) if optim.schedule == "wsd" else None)
-    if decay and decay > steps:
-        raise UserError(f"--optim.decay_steps is {decay}, but the run has {steps} steps")
-    return Rates(steps, peak, warmup, decay)
+    return float(f"{usual:.2g}")
+
+
+def _usual_decay(args: RunArguments, steps: int, history: History) -> int | None:
+    if args.optim.schedule != "wsd" and not _has_default_schedule(args):
+        return None
+    if history.settings.get("optim.schedule") == args.optim.schedule:
+        had = history.settings["optim.decay_steps"]
+        if not had or (steps == history.steps and "optim.decay_steps" not in history.given):
+            return had
+    # A branch that cuts a run short cools down from the rate at which it finds it.
+    left = steps - history.step if steps < history.steps else steps
+    return max(min(steps // 5, left), 1)
+
+
+def _has_default_schedule(args: RunArguments) -> bool:
+    return args.optim.schedule == "noam" and "optim.schedule" not in args.given
 
 
 def _absolute(name: str) -> str:
-    """A local path or glob made absolute; a hub name as it is."""
+    """A local path or glob made absolute; a hub name or a URL as it is."""
     path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.exists(path) or "*" in path else name
+    is_local = os.path.exists(path) or ("*" in path and "://" not in path)
+    return os.path.abspath(path) if is_local else name

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from config.arguments import RunArguments, options
+from config.arguments import OPTIONS, RunArguments, options
 from config.checks import check_limits, check_training
 from config.deepspeed_file import DeepSpeedFile
 from config.defaults import AUTO, with_defaults
@@ -22,7 +22,7 @@ from config.files import RUN_FILE, is_run_folder, without_repeats
 from config.launchers import rank_count
 
 RECIPES = Path(__file__).parent / "recipes"
-LISTS, NUMBERS = list[str] | None, list[int] | None
+LISTS, NUMBERS, SHARES = list[str] | None, list[int] | None, list[float] | None
 TEXTS = (str, str | None)
 POSITIONAL = "runs"
 NULL = "tag:yaml.org,2002:null"
@@ -66,8 +66,12 @@ def parse_arguments(
     if file and is_run_folder(folder := Path(file).expanduser().resolve().parent):
         if verb:
             values["model.source"] = str(folder)  # Not what the run started from.
-        if values.get("output_dir") in (None, _recorded_place(folder)):  # Unless it was edited.
+        recorded, chosen = _recorded(folder)
+        if values.get("output_dir") in (None, recorded.get("output_dir")):  # Unless it was edited.
             values["output_dir"] = str(folder)  # The run may have been moved or copied.
+        if flags.keys() & {"train.max_steps", "train.epochs", "optim.schedule"}:
+            computed = {"optim.decay_steps", "optim.schedule"} - chosen  # For the old length.
+            values = {k: v for k, v in values.items() if k not in computed or v != recorded[k]}
     if "train.epochs" in flags:
         values.pop("train.max_steps", None)  # It would override the flag.
     for key, value in (values | flags).items():
@@ -126,8 +130,8 @@ def _flag_shape(hint: Any) -> dict[str, Any]:
         return {"nargs": "?", "const": "true", "metavar": "BOOL"}
     if hint == LISTS:
         return {"nargs": "+", "action": "extend", "metavar": "NAME"}
-    if hint == NUMBERS:
-        return {"nargs": "+", "action": "extend", "metavar": "INDEX"}
+    if hint in (NUMBERS, SHARES):
+        return {"nargs": "+", "action": "extend", "metavar": "NUMBER"}
     return {"metavar": _expected(hint) if get_origin(hint) is Literal else "VALUE"}
 
 
@@ -177,10 +181,12 @@ def _value(key: str, node: yaml.Node, loader: yaml.SafeLoader, hint: Any) -> Any
     return texts if hint == LISTS else texts[0]
 
 
-def _recorded_place(run: Path) -> str | None:
+def _recorded(run: Path) -> tuple[dict[str, Any], set[str]]:
+    """A run's settings, and those of them that were chosen for it."""
     with suppress(OSError, ValueError, KeyError):
-        return json.loads((run / RUN_FILE).read_bytes())["settings"]["output_dir"]
-    return None
+        record = json.loads((run / RUN_FILE).read_bytes())
+        return record["settings"], set(record.get("given", OPTIONS))
+    return {}, set(OPTIONS)
 
 
 def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:
@@ -232,6 +238,8 @@ def _expected(hint: Any) -> str:
         return _expected(get_args(hint)[0])
     if hint == NUMBERS:
         return "a list of whole numbers, such as '[0,1]'"
+    if hint == SHARES:
+        return "a list of numbers, such as 0.7 0.3"
     if get_origin(hint) is tuple:
         return "two numbers in brackets, such as '[0.9, 0.95]'"
     kinds = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}

@@ -9,6 +9,7 @@ import io
 import os
 import platform
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +21,7 @@ from typing import NoReturn
 SMALL_CACHES_OFF = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 RESTARTED = "LLAMATRAIN_RESTARTED"
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # As in malloc.h.
+leaving = threading.Event()  # Set while a run is on its way out, and must not outwait an outage.
 
 
 def run_program(main: Callable[[], None], trains: bool) -> None:

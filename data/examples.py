@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import datasets
 import numpy as np
 import xxhash
+from datasets.table import Table
 from numpy.typing import NDArray
 
 from data.records.corpus import Corpus
@@ -20,7 +20,7 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    dataset: datasets.Dataset
+    table: Table
     rows: Indices
     corpus: Corpus
     tally: Tally  # Of the whole corpus.
@@ -29,7 +29,7 @@ class Examples:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Example:
-        row = self.dataset.data.fast_slice(int(self.rows[index]), 1)
+        row = self.table.fast_slice(int(self.rows[index]), 1)
         ids = row["ids"][0].values.to_numpy()
         found = Example(ids, *(row[name][0].as_py() for name in Example._fields[1:]))
         place = found.place or f"window {self.rows[index] + 1}"
@@ -39,13 +39,13 @@ class Examples:
         return [self[index] for index in (range(len(self)) if indices is None else indices)]
 
     def column(self, name: str) -> NDArray[Any]:
-        return self.dataset.data.column(name).to_numpy()[self.rows]
+        return self.table.column(name).to_numpy()[self.rows]
 
     @property
     def counts(self) -> Counter[str]:
         return self.tally.totals
 
-    @property
+    @cached_property
     def source_numbers(self) -> Indices:
         sizes = [len(source.files) for source in self.corpus.sources]
         return np.repeat(np.arange(len(sizes)), sizes)[self.column("file")]
@@ -61,6 +61,14 @@ class Examples:
     def select(self, which: NDArray[Any]) -> "Examples":
         return replace(self, rows=self.rows[which])
 
+    def with_all_rows(self) -> "Examples":
+        return replace(self, rows=np.arange(len(self.table)))
+
+    def by_source(self) -> list["Examples"]:
+        order = np.argsort(self.source_numbers, kind="stable")
+        ends = self.source_numbers[order].searchsorted(range(1, len(self.corpus.sources)))
+        return [self.select(own) for own in np.split(order, ends)]
+
     def split_off(self, rows: Indices) -> tuple["Examples", "Examples"]:
         """The others, and these rows."""
         chosen = np.isin(self.rows, rows)
@@ -75,5 +83,24 @@ class Examples:
         """Equal for equal tokens and targets in equal order, wherever the files lie."""
         return xxhash.xxh3_128_hexdigest(self.column("checksum").tobytes())
 
+    def source_fingerprints(self) -> list[str]:
+        """A source that is named again gets one of its own."""
+        ends = self.source_numbers.searchsorted(range(1, len(self.corpus.sources)))
+        parts = np.split(self.column("checksum"), ends)
+        return numbered([xxhash.xxh3_128_hexdigest(part.tobytes()) for part in parts])
+
+    def keys(self) -> Indices:
+        """Equal for copies of an example, wherever they are read."""
+        return ((self.column("digest") + self.column("checksum")) >> 1).astype(np.int64)
+
     def record_digests(self) -> NDArray[np.uint64]:
         return self.column("digest")[self.column("opens_record")]
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in names:
+        distinct.append(name + f"-{seen[name]}" * bool(seen[name]))
+        seen[name] += 1
+    return distinct

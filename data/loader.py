@@ -1,16 +1,16 @@
 """What the training loop is handed, a step at a time."""
 
-import math
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from config.process import leaving
 from data.batch import Batch
-from data.examples import Examples, Indices
+from data.examples import Indices
+from data.order.steps import Order
 from data.tokens.lengths import Example
 
 Collated = tuple[Indices, Batch]  # Which of a step's examples, and their micro-batch.
@@ -30,51 +30,52 @@ class Loader(Protocol):
     def __next__(self) -> Step: ...
     def state_dict(self) -> dict[str, Any]: ...  # Small, and the same on every layout.
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def close(self) -> None: ...
+
+
+class Ready(NamedTuple):
+    examples: list[Example]
+    collated: list[Collated]
+    epoch: float  # Once these are taken.
+    state: dict[str, Any]
 
 
 @dataclass
-class TableLoader:
-    """A step's examples depend on its number alone, so resuming is a seek."""
+class PrefetchingLoader:
+    """Takes each step's examples from an order, and collates them, during the step before."""
 
-    examples: Examples
-    batch_size: int
-    order: Callable[[int], Indices]  # Of the examples in an epoch, whose last step may be short.
-    collate: Callable[[list[Example]], Iterable[Collated]]  # Runs during the step before.
+    order: Order
+    collate: Callable[[list[Example]], Iterable[Collated]]
     make_step: Callable[[list[Example], list[Collated]], Step]  # May use the model.
 
     def __post_init__(self) -> None:
-        self.order, self.thread = lru_cache(maxsize=1)(self.order), ThreadPoolExecutor(1)
-        self.steps_per_epoch = math.ceil(len(self.examples) / self.batch_size)
-        self.steps = 0
-        self.ahead: Future[tuple[list[Example], list[Collated]]] | None = None
-
-    @property
-    def epoch(self) -> float:
-        return self.steps / self.steps_per_epoch
+        self.thread, self.epoch, self.state = ThreadPoolExecutor(1), 0.0, dict[str, Any]()
+        self.ahead: Future[Ready] | None = None
 
     def __next__(self) -> Step:
-        ready = self.ahead.result() if self.ahead else self._read(self.steps)
-        self.steps += 1
-        self.ahead = self.thread.submit(self._read, self.steps)
-        return self.make_step(*ready)
+        examples, collated, self.epoch, self.state = (self.ahead or self._ask()).result()
+        self.ahead = self._ask()
+        return self.make_step(examples, collated)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps}
+        return self.state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.ahead = state.get("steps", 0), None
+        wait([self.ahead] if self.ahead else [])
+        self.order.load_state_dict(state)
+        self.ahead, self.epoch, self.state = None, self.order.epoch, state
 
-    def _read(self, step: int) -> tuple[list[Example], list[Collated]]:
-        epoch, within = divmod(step, self.steps_per_epoch)
-        examples = self.examples.take(
-            self.order(epoch)[within * self.batch_size :][: self.batch_size]
-        )
-        return examples, list(self.collate(examples))
+    def close(self) -> None:
+        leaving.set()
+        self.thread.shutdown()
+        self.order.close()
 
+    def _ask(self) -> Future[Ready]:
+        def read() -> Ready:
+            examples, order = next(self.order), self.order
+            return Ready(examples, list(self.collate(examples)), order.epoch, order.state_dict())
 
-def shuffled(examples: int, seed: int, epoch: int) -> Indices:
-    # RandomState, since numpy promises that its stream never changes, and a run may outlive it.
-    return np.random.RandomState([seed, epoch]).permutation(examples)
+        return self.thread.submit(read)
 
 
 def balanced_shards(lengths: Indices, shards: int) -> list[Indices]:

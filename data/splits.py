@@ -1,10 +1,13 @@
 """The training and the evaluation examples of a command."""
 
+import math
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerFast
 
@@ -15,31 +18,43 @@ from data.records.corpus import Corpus
 from data.records.fields import IN_MESSAGE, USED
 from data.records.rows import Columns
 from data.records.schemas import CHATS_OR_TEXT, PAIRS, RecordKind
-from data.records.sources import Selection, find_source
+from data.records.sources import Selection, Source, find_source, hint_at_streaming, short_names
+from data.stream import Stream
 from data.tokens.cache import tokenize
 
-USUAL_FRACTION, SAMPLE_TOKENS = 0.05, 4096
-OWN_SHARE = 8  # A source or a text file of so many records or windows gives at least one.
+SAMPLE_TOKENS, MIXED_SIZES = 4096, 4096
+MOST_SOURCES = 32  # With no weights, more than these are one: a shell has expanded a glob.
 
 
 class Sizes(NamedTuple):
-    """Of each training example, for planning."""
+    """For planning: of each training example, or of a sample that is mixed as the steps are."""
 
     lengths: Indices
     scored: Indices
     documents: int  # In an example.
+    examples: int  # In an epoch.
+
+
+class Member(NamedTuple):
+    """A source's training examples, as a run remembers them."""
+
+    name: str
+    fingerprint: str
+    examples: int
 
 
 @dataclass(frozen=True)
 class Splits:
-    train: Examples
+    train: Examples  # Of a stream, a sample.
     eval: Examples  # May be empty.
     seq_len: int
     most_evaluated: int
+    weights: list[float] | None = None
+    stream: Stream | None = None
 
     @property
     def is_held_out(self) -> bool:
-        return self.eval.dataset is self.train.dataset
+        return self.eval.table is self.train.table
 
     @cached_property
     def evaluated(self) -> Examples:
@@ -50,13 +65,49 @@ class Splits:
         """A few fixed training examples, to be measured as the eval data is."""
         return self.train.spread(max(int(SAMPLE_TOKENS / self.train.lengths.mean()), 8))
 
+    @cached_property
+    def members(self) -> list[Member]:
+        names, train, stream = [s.name for s in self.train.corpus.sources], self.train, self.stream
+        if stream:
+            return list(map(Member, names, stream.fingerprints(), stream.counts))
+        counts = np.bincount(train.source_numbers, minlength=len(names)).tolist()
+        return list(map(Member, names, train.source_fingerprints(), counts))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of a stream, the sample's tokens stand for how all of it is read."""
+        facts = self.train.fingerprint(), self.stream and self.stream.fingerprints()
+        return xxhash.xxh3_128_hexdigest(repr(facts).encode()) if self.stream else facts[0]
+
+    @property
+    def shares(self) -> NDArray[np.float64]:
+        """Each source's, of the examples that are trained on."""
+        weights = np.array(self.weights or [member.examples for member in self.members], float)
+        return weights / weights.sum()
+
     @property
     def sizes(self) -> Sizes:
-        return Sizes(self.train.lengths, self.train.scored, self.train.corpus.kind.documents)
+        used, train = np.flatnonzero(self.shares), self.train
+        if self.weights or (self.stream and not self.stream.is_counted):
+            rows, sources = [], train.by_source()
+            for own, share in ((sources[n], self.shares[n]) for n in used):
+                count = math.ceil(share * MIXED_SIZES)
+                rows += [np.resize(own.spread(count).rows, count), own.rows[[own.lengths.argmax()]]]
+            train = replace(train, rows=np.concatenate(rows))
+        examples = sum(self.members[number].examples for number in used)
+        return Sizes(train.lengths, train.scored, train.corpus.kind.documents, examples)
 
     def overlap(self) -> int:
         """How many evaluation records are training records too."""
         return int(np.isin(self.eval.record_digests(), self.train.record_digests()).sum())
+
+
+def named_parts(examples: Examples) -> dict[str, Examples]:
+    """Each of several sources' examples, under its short name. One source has no name."""
+    if not 1 < len(sources := examples.corpus.sources) <= MOST_SOURCES:
+        return {"": examples}
+    parts = zip(short_names(sources), examples.by_source(), strict=True)
+    return {name: own for name, own in parts if len(own)}
 
 
 def find_corpora(
@@ -70,83 +121,53 @@ def find_corpora(
     if args.split and not args.train:
         raise UserError("--data.split is for --data.train; for --data.eval use --data.eval_split")
 
-    def corpus(names: list[str], selection: Selection, limit: int | None) -> Corpus:
+    def corpus(names: list[str], selection: Selection, **more: Any) -> Corpus:
         sources = [find_source(name, selection) for name in names]
-        found = Corpus(sources, columns, kind or CHATS_OR_TEXT, limit, selection.role == "train")
+        found = Corpus(sources, columns, kind or CHATS_OR_TEXT, **more)
         return replace(found, kind=PAIRS) if not kind and found.starts_with_pair() else found
 
     train = evaluation = None
     if args.train:
-        train = corpus(args.train, Selection("train", args.split, args.config), args.max_examples)
+        limit, mixed = args.max_examples, bool(args.weights)
+        reading: Any = "start" if limit else "stream" if args.stream else "whole"
+        selection = Selection("train", args.split, args.config, reading)
+        train = corpus(
+            args.train,
+            selection,
+            max_records=limit,
+            is_mixture=mixed,
+            is_stream=reading == "stream",
+        )
+        if reading == "whole":
+            hint_at_streaming(train.files)
+        if train.is_stream and not mixed and len(train.sources) > MOST_SOURCES:
+            whole = Source(os.path.commonprefix(args.train) + "*", train.files)
+            train = replace(train, sources=[whole])
     if names := args.eval or (args.eval_split and args.train):
-        evaluation = corpus(names, Selection("eval", args.eval_split, args.config), None)
+        evaluation = corpus(
+            names, Selection("eval", args.eval_split, args.config), for_training=False
+        )
     return train, evaluation
 
 
 def load_examples(
     corpus: Corpus, tokenizer: PreTrainedTokenizerFast, seq_len: int, special_tokens_in_text: bool
 ) -> Examples:
-    dataset, tally = tokenize(corpus, tokenizer, seq_len, special_tokens_in_text)
-    examples = Examples(dataset, np.arange(len(dataset)), corpus, tally)
+    table, tally = tokenize(corpus, tokenizer, seq_len, special_tokens_in_text)
+    return check_examples(Examples(table, np.arange(len(table)), corpus, tally), seq_len)
+
+
+def check_examples(examples: Examples, seq_len: int) -> Examples:
+    corpus = examples.corpus
     if examples.counts["dropped"] and not len(examples):
         raise UserError(
             f"{corpus.files[0]} has nothing left to score: no record fits --data.seq_len "
             f"{seq_len}. Its longest conversation needs {examples.counts['longest']}"
         )
     if not len(examples):
-        raise UserError(f"{corpus.files[0]} is empty")
+        raise UserError(f"{corpus.files[0]} is empty, or has nothing to score")
     used = {name.removeprefix(IN_MESSAGE) for kind, name in examples.tally.of() if kind == USED}
     for kind in ("system", "reasoning") if corpus.for_training else ():
         if (name := getattr(corpus.columns, kind)) and name not in used:
             raise UserError(f"--data.{kind}_field is {name!r}, but no chat has such a field")
     return examples
-
-
-def choose_held_out(examples: Examples, fraction: float | None, scored: int) -> Indices:
-    """Rows for evaluation: each text file's tail, and whole records with all of their copies.
-
-    With no `fraction`, no more are held out than will be `scored`.
-    """
-    share = USUAL_FRACTION if fraction is None else fraction
-    unit_of, group, key = _units(examples, share)
-    rank, size = _ranks(group, key)
-    # The small groups give one share together, from their tails, and so rarely a whole one.
-    small = size < OWN_SHARE
-    order = np.argsort(np.argsort(((rank + 0.5) / size)[small], kind="stable"))
-    rank[small], size[small] = order, len(order)
-    least = np.where(small, small.all(), True) & (share > 0)
-    chosen = np.flatnonzero(rank < np.clip(np.round(size * share), least, size - 1))
-    if fraction is None:
-        chosen = chosen[np.argsort((rank / size)[chosen], kind="stable")]
-        counts = np.bincount(unit_of)[chosen]
-        fitting = counts <= scored
-        fitting &= np.cumsum(counts * fitting) <= scored
-        chosen = chosen[fitting] if fitting.any() else chosen[:1]
-    return examples.rows[np.isin(unit_of, chosen)]
-
-
-def _units(examples: Examples, share: float) -> tuple[Indices, Indices, NDArray[np.uint64]]:
-    """Each example's unit: a window, or a record and its copies. Each unit's group and key."""
-    running, sources = examples.column("running_text"), examples.source_numbers
-    record = np.cumsum(examples.column("opens_record"))
-    # A record that is more than its source's share gives its tail, as a text file does.
-    held = share * np.bincount(sources)[sources]
-    long = np.bincount(record)[record] >= np.maximum(held, OWN_SHARE)
-    texts = np.where(long, len(examples.corpus.files) + record, examples.column("file"))
-    running = running | long
-    windows, records = np.flatnonzero(running)[::-1], np.flatnonzero(~running)
-    # Digests are hashes: a choice that is random, but the same for any seed or file order.
-    digests = examples.column("digest")[records]
-    digests, firsts, copies = np.unique(digests, return_index=True, return_inverse=True)
-    unit_of = np.empty(len(examples), np.int64)
-    unit_of[records], unit_of[windows] = copies, len(digests) + np.arange(len(windows))
-    groups = -1 - sources[records[firsts]], texts[windows]
-    keys = digests, np.arange(len(windows), dtype=np.uint64)
-    return unit_of, np.concatenate(groups), np.concatenate(keys)
-
-
-def _ranks(group: Indices, key: NDArray[np.uint64]) -> tuple[Indices, Indices]:
-    """Each unit's place in its group, by key, and the size of that group."""
-    _, number, sizes = np.unique(group, return_inverse=True, return_counts=True)
-    place = np.argsort(np.lexsort((key, number)))
-    return place - (np.cumsum(sizes) - sizes)[number], sizes[number]

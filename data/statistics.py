@@ -11,17 +11,44 @@ import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from data.examples import Examples
+from data.files.remote import File
+from data.order.steps import Order
 from data.records.fields import IGNORED, NOTED, USED, Note
-from data.records.sources import EVAL_SPLITS, Source, split_of
-from data.splits import Splits
+from data.records.sources import EVAL_SPLITS, Source, short_names, split_of
+from data.splits import MOST_SOURCES, Splits
 from data.tokens.tokenizer import is_byte_level
 
-MOST_NAMES, MOST_SOURCES = 20, 20
+MOST_NAMES = 20
 
 
 def describe(examples: Examples) -> str:
     tokens, scored = examples.lengths.sum(), examples.scored.sum()
     return f"{len(examples):,} examples, {tokens:,} tokens, {scored:,} of them scored"
+
+
+def describe_training(splits: Splits) -> str:
+    if not (stream := splits.stream):
+        return describe(splits.train)
+    about, sources = "" if stream.is_counted else "about ", splits.train.by_source()
+    tokens = sum(n * own.lengths.mean() for n, own in zip(stream.counts, sources, strict=True))
+    return (
+        f"{about}{sum(stream.counts):,} examples, {about}{tokens:,.0f} tokens, "
+        f"streamed from {len(stream.shards):,} shards of {sum(stream.sizes) / 1e6:,.1f} MB in all"
+    )
+
+
+def describe_mixture(order: Order, steps: int) -> str:
+    """Each of several sources' shares, and how often it is read by the end of so many `steps`."""
+    data = order.data
+    if not 1 < len(sources := data.train.corpus.sources) <= MOST_SOURCES:
+        return ""
+    tokens = data.shares * [own.lengths.mean() if len(own) else 0 for own in data.train.by_source()]
+    facts = short_names(sources), data.shares, tokens / tokens.sum(), order.passes(steps)
+    return "\n".join(
+        f"{name} has {share:.1%} of the examples and {of_tokens:.1%} of the tokens, "
+        f"and is read {passes:.3g} times"
+        for name, share, of_tokens, passes in zip(*facts, strict=True)
+    )
 
 
 def account(splits: Splits, whole: bool = False) -> list[str]:
@@ -33,6 +60,8 @@ def account(splits: Splits, whole: bool = False) -> list[str]:
 
     held = counted(evaluation) if splits.is_held_out else 0 * counted(train)
     shares = [f"{a:,} trained, {b:,} held out" for a, b in zip(counted(train), held, strict=True)]
+    if splits.stream:
+        shares = [f"in a sample from the starts of its shards: {share}" for share in shares]
     lines = list(_sources("Source", train, shares, whole))
     if not splits.is_held_out:
         shares = [f"{count:,} for evaluation" for count in counted(evaluation)]
@@ -115,7 +144,9 @@ def _sources(title: str, examples: Examples, shares: list[str], whole: bool) -> 
         yield f"And {len(sources) - MOST_SOURCES:,} more sources, which the inspect verb lists"
 
 
-def _name_in(source: Source, file: Path) -> str:
+def _name_in(source: Source, file: File) -> str:
+    if not isinstance(file, Path):
+        return file.name
     inside = os.path.isdir(source.name) and file.is_relative_to(source.name)
     return str(file.relative_to(source.name)) if inside and file != Path(source.name) else file.name
 

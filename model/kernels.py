@@ -1,6 +1,6 @@
-"""The norm and the gate, with backward passes that keep few tensors and make few new ones.
+"""Faster forms of the norm, the gate and the linear layers, for a CPU in fp32.
 
-On a CPU, torch builds both out of small steps and keeps each step's result. A GPU has a fused
+There, torch builds the first two out of small steps and keeps each step's result. A GPU has a fused
 norm, and compiling fuses both, so those take the plain formulas.
 """
 
@@ -9,6 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+# On AMD's CPUs, torch's products (MKL) leave AVX-512 unused, and its convolutions (oneDNN) use it.
+CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+CONVOLVES = "AMD" in CPU.get("cpu_name", "") and CPU.get("avx512_f", False)
+LEAST_ROWS, LEAST_PRODUCTS = 64, 2**23  # Below these, a convolution gains nothing.
+DILATION = [2, 2]  # It changes no 1 x 1 kernel, but makes torch choose oneDNN on one thread too.
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    large = CONVOLVES and _by_hand(x) and len(x) >= max(LEAST_ROWS, LEAST_PRODUCTS / weight.numel())
+    if not large or torch.is_autocast_enabled("cpu"):
+        return functional.linear(x, weight, bias)
+    return Convolution.apply(x, weight) if bias is None else Convolution.apply(x, weight) + bias
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -68,3 +81,41 @@ class Gate(torch.autograd.Function):
         grad_gate = grad * up
         torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
         return grad_gate, functional.silu(gate).mul_(grad)
+
+
+class Convolution(torch.autograd.Function):
+    """x @ weight.T, where the tokens are an image of one column."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _as_rows(functional.conv2d(_as_image(x), weight[..., None, None], dilation=DILATION))
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), (grad,) = ctx.saved_tensors, grad_outputs
+        x = grad.new_empty(len(grad), weight.shape[1]) if x is None else x  # Only its shape counts.
+        inputs = _as_image(grad), _as_image(x), weight[..., None, None]
+        grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
+            *inputs,
+            None,
+            [1, 1],
+            [0, 0],
+            DILATION,
+            False,
+            [0, 0],
+            1,
+            [*ctx.needs_input_grad, False],
+        )
+        wants_x, wants_weight = ctx.needs_input_grad
+        return _as_rows(grad_x) if wants_x else None, grad_weight.flatten(
+            1
+        ) if wants_weight else None
+
+
+def _as_image(x: Tensor) -> Tensor:
+    return x.contiguous()[None, :, None].permute(0, 3, 1, 2)  # [1, width, tokens, 1], channels last
+
+
+def _as_rows(image: Tensor) -> Tensor:
+    return image[0, :, :, 0].T.detach()

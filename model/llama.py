@@ -14,7 +14,7 @@ from data.batch import Batch
 from model.attention import Attend, WithinDocuments, over_shared
 from model.config import LlamaConfig
 from model.head import Head
-from model.kernels import lookup, rms_norm, swiglu
+from model.kernels import linear, lookup, rms_norm, swiglu
 from model.rotary import Rotary, Rotation, rotate
 
 Output = Literal["loss", "log_probabilities", "rewards", "logits"]
@@ -23,6 +23,11 @@ Output = Literal["loss", "log_probabilities", "rewards", "logits"]
 class Embedding(nn.Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         return lookup(ids, self.weight)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
 class RMSNorm(nn.Module):
@@ -41,10 +46,10 @@ class Attention(nn.Module):
         super().__init__()
         self.head_dim, self.rotate = config.head_dim, rotate
         queries, keys = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
-        self.q_proj = nn.Linear(config.dim, queries, config.qkv_bias)
-        self.k_proj = nn.Linear(config.dim, keys, config.qkv_bias)
-        self.v_proj = nn.Linear(config.dim, keys, config.qkv_bias)
-        self.o_proj = nn.Linear(queries, config.dim, config.o_bias)
+        self.q_proj = Linear(config.dim, queries, config.qkv_bias)
+        self.k_proj = Linear(config.dim, keys, config.qkv_bias)
+        self.v_proj = Linear(config.dim, keys, config.qkv_bias)
+        self.o_proj = Linear(queries, config.dim, config.o_bias)
         self.q_norm, self.k_norm = (
             RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
             for _ in "qk"
@@ -62,9 +67,9 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(config.dim, config.ffn_dim, config.mlp_bias)
-        self.up_proj = nn.Linear(config.dim, config.ffn_dim, config.mlp_bias)
-        self.down_proj = nn.Linear(config.ffn_dim, config.dim, config.mlp_bias)
+        self.gate_proj = Linear(config.dim, config.ffn_dim, config.mlp_bias)
+        self.up_proj = Linear(config.dim, config.ffn_dim, config.mlp_bias)
+        self.down_proj = Linear(config.ffn_dim, config.dim, config.mlp_bias)
         self.swiglu = swiglu
 
     def forward(self, x: Tensor) -> Tensor:

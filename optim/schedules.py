@@ -17,20 +17,19 @@ def build_schedule(args: OptimArguments, rates: Rates) -> Schedule:
     if args.schedule == "deepspeed":
         return _deepspeed_schedule(args, rates)
     steps, warmup, floor = rates.steps, rates.warmup_steps, args.min_lr_ratio
-    decay = (rates.decay_steps or 0) if args.schedule == "wsd" else steps - warmup
+    decay = (rates.decay_steps or 0) if args.schedule in ("wsd", "noam") else steps - warmup
 
     def share(update: int) -> float:
         if update <= warmup:
             return update / warmup
         if args.schedule == "constant":
             return 1.0
-        if args.schedule == "noam":
-            return max(math.sqrt(warmup / update), floor)
         # Counted in finished updates, so that the last update is still above the floor.
         left = min(max(steps - update + 1, 0) / max(decay, 1), 1.0)
         if args.schedule == "cosine":
             left = (1 - math.cos(math.pi * left)) / 2
-        return floor + (1 - floor) * left
+        height = max(math.sqrt(warmup / update), floor) if args.schedule == "noam" else 1.0
+        return height if args.schedule == "noam" and not decay else floor + (height - floor) * left
 
     return share
 

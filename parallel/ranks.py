@@ -38,6 +38,7 @@ class Ranks:
     on_this_node: int = 1
     # Waits for another rank's files go over gloo, so a step's collectives keep a short timeout.
     patient: Any = None
+    background: Any = None  # Another such group, for the thread that reads a stream.
     _told: list[bool] = field(default_factory=list)  # Set once a gather has told all of a fault.
 
     @property
@@ -55,6 +56,10 @@ class Ranks:
     @property
     def slice(self) -> Slice:
         return Slice(self.rank % self.tensor, self.tensor)
+
+    def in_background(self) -> "Ranks":
+        """For another thread, whose messages must not get between this one's."""
+        return replace(self, patient=self.background, _told=[])
 
     def without_repeats(self, values: Tensor) -> Tensor:
         """Peers all have the same results, and only the first's go into a sum."""
@@ -141,13 +146,13 @@ def join_ranks(args: RunArguments) -> Iterator[Ranks]:
     elif owned:  # A group of one needs no rendezvous.
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     size, degrees = dist.get_world_size(), (args.parallel.tensor, args.parallel.sequence)
-    patient = dist.new_group(backend="gloo", timeout=LONG_WAIT) if size > 1 else None
+    groups = [dist.new_group(backend="gloo", timeout=LONG_WAIT) for _ in range(2 * (size > 1))]
     # DeepSpeed takes its device from these. With none, it asks for MPI.
     names = {"LOCAL_RANK", *os.environ.keys() & {"OMPI_COMM_WORLD_LOCAL_RANK"}}
     with patch.dict(os.environ, dict.fromkeys(names, str(index))):
-        yield _share_node(Ranks(dist.get_rank(), size, device, *degrees, patient=patient))
-    if owned or patient:
-        dist.destroy_process_group(None if owned else patient)
+        yield _share_node(Ranks(dist.get_rank(), size, device, *degrees, 1, *groups))
+    for group in [None] if owned else groups:
+        dist.destroy_process_group(group)
 
 
 def _share_node(ranks: Ranks) -> Ranks:

@@ -47,6 +47,12 @@ class Checkpoint:
     def resumable(self) -> bool:
         return self.run.settings["train.save"] == "all"
 
+    @property
+    def is_kept(self) -> bool:
+        """By the option as it stood at the save, so that leaving it out later deletes nothing."""
+        every = self.run.settings.get("train.keep_every", 0)
+        return bool(every) and self.state.step % every == 0
+
     def write_state(self, folder: Path) -> None:
         raw = {"format_version": FORMAT_VERSION, **asdict(self.state), **asdict(self.run)}
         raw["files"] = self.files

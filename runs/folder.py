@@ -10,7 +10,7 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
-from config.arguments import RunArguments
+from config.arguments import OPTIONS, RunArguments
 from config.errors import LlamatrainError, UserError, first_line
 from config.files import DRAFT, STATE_FILE, made
 from config.logs import log, near
@@ -151,16 +151,20 @@ class RunFolder:
 
     def _take_over(self, start: Checkpoint, run: RunRecord) -> None:
         """A branch gets its own copy of its start, and of the best checkpoint before that."""
+        state = replace(start.state)
+        if run.data_fingerprint != start.run.data_fingerprint:
+            state.has_new_data = True
+        had_stopped = 0 < run.settings["train.early_stopping"] <= state.stale_evals
+        if had_stopped or state.has_new_data or not _is_same_course(run, start.run):
+            state.stale_evals = 0
         if run.id != start.run.id:  # Its losses so far were measured on other examples.
-            state = replace(start.state, eval_loss=None, start_eval_loss=None, stale_evals=0)
-            self.checkpoints.start = replace(start, state=state)
-            settings = run.settings | {"train.save": "all"}
-            as_ours = replace(run, layout=start.run.layout, settings=settings)
-            self.checkpoints.take_copy(replace(start, state=state, run=as_ours))
-            return
+            state.eval_loss, state.start_eval_loss = None, None
+        self.checkpoints.start = replace(start, state=state)
+        # Under our settings, so that the command can be repeated before the first save.
+        ours = replace(run, layout=start.run.layout, settings=run.settings | {"train.save": "all"})
         before = find_checkpoints(start.path.parent).own
         best = best_of([c for c in before if c.state.step <= start.state.step])
-        self.checkpoints.take_copy(start)
+        self.checkpoints.take_copy(replace(start, state=state, run=ours))
         if best and best.run.id == run.id and best.state.step < start.state.step:
             with suppress(UserError):  # Damaged.
                 self.checkpoints.verify(best)
@@ -170,8 +174,10 @@ class RunFolder:
         resumes = []
         if start := self.checkpoints.start:
             home, step = start.path.parent, start.state.step
-            resumes = (read_run_file(home) or {}).get("resumes", [])
-            resumes = [resume for resume in resumes if resume["step"] < step]
+            stored = read_run_file(home) or {}
+            resumes = [resume for resume in stored.get("resumes", []) if resume["step"] < step]
+            if branch := stored.get("summary", {}).get("Branch"):
+                notes = notes | {"summary": {"Branch": branch} | notes["summary"]}
             resumes.append({"step": step, "layout": str(run.layout)})
         write_run_file(self.path, run, notes | {"resumes": resumes, "finished": False})
         write_config_file(self.path, run)
@@ -189,3 +195,9 @@ class RunFolder:
         with suppress(OSError):
             if self._log.target:
                 self._log.target.close()
+
+
+def _is_same_course(run: RunRecord, other: RunRecord) -> bool:
+    keys = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "at a branch"]
+    theirs = RunArguments().settings() | other.settings
+    return run.steps == other.steps and all(run.settings[key] == theirs[key] for key in keys)

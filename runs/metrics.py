@@ -22,6 +22,10 @@ def read_metrics(folder: Path, last: float = math.inf) -> list[Metrics]:
     return lines
 
 
+def losses_by_source(line: Metrics) -> dict[str, float]:
+    return {k.partition("/")[2]: v for k, v in line.items() if k.startswith("eval_loss/")}
+
+
 def last_logged_step(folder: Path) -> int:
     return max((line["step"] for line in read_metrics(folder)), default=0)
 

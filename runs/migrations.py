@@ -45,12 +45,25 @@ def upgraded(raw: dict[str, Any], logged_step: int = 0) -> dict[str, Any]:
             "held_out": None,  # It can be worked out only from the examples.
             "architecture": {},
             "files": {name: _as_one_block(**facts) for name, facts in raw.get("files", {}).items()},
-            "loader": {"steps": raw.get("step")},
             "overflows": max(-raw.get("steps_at_scale", 0), 0),
             "steps_at_scale": max(raw.get("steps_at_scale", 0), 0),
             "finished": logged_step >= raw["steps"],
         }
+    if raw["format_version"] <= 2:
+        raw = raw | {"sources": {}, "shards": "", "origin": [0, 0.0], "loader": _as_places(raw)}
     return raw | {"format_version": FORMAT_VERSION}
+
+
+def _as_places(raw: dict[str, Any]) -> dict[str, Any]:
+    """The place in the data was the step alone, and the sources were not told apart."""
+    if not raw.get("step"):
+        return {}
+    epoch, steps = divmod(raw["step"], round(raw["step"] / raw["epoch"]))
+    whole, taken = (
+        ["", raw["data_fingerprint"]["train"], None],
+        steps * raw["settings"]["train.batch_size"],
+    )
+    return {"places": [{"members": [whole], "epoch": epoch, "taken": taken}]}
 
 
 def _as_one_block(bytes: int, checksum: str) -> Digest:
@@ -73,10 +86,10 @@ def held_out_rows(run: RunRecord, examples: Examples) -> Indices:
     return np.flatnonzero(held)
 
 
-def read_differently(run: RunRecord, data: Splits) -> list[str] | None:
-    """What in this data the run's version may have read in another way. None if it is today's."""
+def read_differently(run: RunRecord, data: Splits) -> list[str]:
+    """What in this data the run's version may have read in another way."""
     if run.held_out is not None:
-        return None
+        return []
     named = run.settings["data.prompt_field"] and run.settings["data.response_field"]
     fields = REREAD_FIELDS_1 | ({"system", "system_prompt"} if named else set())
     found = []

@@ -3,17 +3,20 @@
 import json
 import os
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from config.arguments import OPTIONS, ModelArguments, RunArguments
-from config.defaults import PATH_KEYS, Rates
+from config.defaults import NO_HISTORY, PATH_KEYS, History, Rates
 from config.errors import UserError
 from config.files import is_run_folder
-from config.logs import log
-from data.splits import Splits
+from config.logs import log, near
+from data.order.steps import Order
+from data.records.sources import short_names
+from data.splits import MOST_SOURCES, Splits
 from model.config import SHAPE
 from model.formats.source import ModelSource
 from optim.schedules import build_schedule
@@ -22,14 +25,15 @@ from runs.checkpoint import Checkpoint
 from runs.folder import RunFolder
 from runs.migrations import read_differently
 from runs.sources import open_folder, open_source
-from runs.state import RunRecord
+from runs.state import RunRecord, unpack_rows
 
 UNSAID = ("output_dir", "resume_from", "deepspeed", "train.stop_at_step")
 PLACES = ("output_dir", "resume_from", "deepspeed_config", "data.train", "data.eval", *PATH_KEYS)
 FIXED = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "same"]
+BRANCHED = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "at a branch"]
 FREE = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "any"]
 ABOUT_EXAMPLES = [*(key for key in OPTIONS if key.startswith("data.")), "train.eval_examples"]
-SOURCE = "model.source"
+SOURCE, MOST_NAMED = "model.source", 5
 IMPLIED = [*(f"model.{name}" for name in (*SHAPE, "rope_theta")), "optim.warmup_steps"]
 
 
@@ -49,10 +53,11 @@ def with_run_defaults(args: RunArguments, folder: RunFolder) -> RunArguments:
         if gone or implied or key in unset:
             new[key] = old[key]
     if bool(old[SOURCE]) != bool(new[SOURCE]):
-        raise _another_run(folder, _differences(old, new, [SOURCE]))
-    keys = [key for key in FIXED if key != "optim.lr" or new[key] is not None]
-    if found := _differences(old, new, keys):
-        raise _another_run(folder, found)
+        raise _another_run(folder, differences(old, new, [SOURCE]), may_branch=False)
+    fixed = differences(old, new, FIXED)
+    keys = [key for key in BRANCHED if key != "optim.lr" or new[key] is not None]
+    if found := fixed + ([] if folder.is_new_branch else differences(old, new, keys)):
+        raise _another_run(folder, found, may_branch=not fixed)
     return args.with_settings(new)
 
 
@@ -79,51 +84,70 @@ def source_fingerprint(
 
 
 def identify(settings: dict[str, Any], *fingerprints: object) -> str:
-    facts = {key: settings[key] for key in FIXED}, fingerprints
+    facts = {key: settings[key] for key in (*FIXED, *BRANCHED)}, fingerprints
     return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
+
+
+def history_of(folder: RunFolder, order: Order) -> History:
+    if not (earlier := folder.earlier):
+        return NO_HISTORY
+    step, origin = (
+        folder.checkpoints.start.state.step if folder.checkpoints.start else 0,
+        earlier.origin,
+    )
+    settings = RunArguments().settings() | earlier.settings
+    was = settings["train.batch_size"], settings["data.weights"], earlier.data_fingerprint["train"]
+    if folder.is_new_branch and was != (
+        order.batch_size,
+        order.data.weights,
+        order.data.fingerprint,
+    ):
+        origin = [step, order.epoch]
+    return History(settings, earlier.given, earlier.layout, earlier.steps, step, origin)
 
 
 def refuse_other_run(run: RunRecord, folder: RunFolder, data: Splits, added_tokens: bool) -> None:
     if not (earlier := folder.earlier):
         return
     old, new, start = earlier.settings, run.settings, folder.checkpoints.start
-    about_examples = _differences(old, new, ABOUT_EXAMPLES)
-    found = _differences(old, new, ["optim.lr", *["data.eval_fraction"] * data.is_held_out])
+    about_examples, found = differences(old, new, ABOUT_EXAMPLES), []
     if run.source_fingerprint != earlier.source_fingerprint:
-        found += _differences(old, new, [SOURCE]) or [f"the weights of --{SOURCE} have changed"]
+        found += differences(old, new, [SOURCE]) or [f"the weights of --{SOURCE} have changed"]
     for key, value in earlier.architecture.items():
         if run.architecture[key] != value:
             found.append(f"the model's {key} was {value} and is now {run.architecture[key]}")
     if not found and added_tokens and start:
         found += ["the tokenizer has tokens that the run's model lacks", *about_examples]
+    if found:
+        raise _another_run(folder, found, may_branch=False)
+    if folder.is_new_branch:
+        return
+    found = differences(old, new, ["optim.lr", *["data.eval_fraction"] * data.is_held_out])
     if changed := [s for s, v in run.data_fingerprint.items() if v != earlier.data_fingerprint[s]]:
         fault = f"the content of --data.{changed[0]}, as tokens, is not what the run read"
-        reread = None if found else read_differently(earlier, data)
-        if start and reread is not None and (reread or folder.is_new_branch):
-            _allow_as_branch(folder, start, [fault, *about_examples, *reread])
-            return
-        found += [fault, *about_examples]
+        found += [fault, *about_examples, *changed_shards(earlier, data)]
+        if reread := read_differently(earlier, data):
+            found += ["this version reads some data differently from the run's:", *reread]
     if not found and run.steps < earlier.steps:
-        found += _differences(old, new, ["train.max_steps", "train.epochs"])
+        found += differences(old, new, ["train.max_steps", "train.epochs"])
         found.append(f"a run may grow, but not shrink from {earlier.steps} steps to {run.steps}")
     if not found and run.steps == earlier.steps:
-        found += _differences(old, new, ["optim.decay_steps"])
+        found += differences(old, new, ["optim.decay_steps"])
     if found:
-        raise _another_run(folder, list(dict.fromkeys(found)))
+        raise _another_run(folder, list(dict.fromkeys(found)), may_branch=True)
 
 
-def _allow_as_branch(folder: RunFolder, start: Checkpoint, reasons: list[str]) -> None:
-    said = "this version reads some data differently from the one that began the run:\n  "
-    said += "\n  ".join(reasons)
-    if not folder.is_new_branch:
-        raise UserError(
-            f"{said}\nThe run can go on as a branch, with its optimizer's state: repeat the "
-            f"command with --resume_from {start.path} and a new --output_dir"
-        )
-    onward = "The branch goes on with the data as it is read now."
-    log.warning(
-        "%s\n%s Its held-out examples may be ones that the run has trained on.", said, onward
-    )
+def changed_shards(earlier: RunRecord, data: Splits) -> list[str]:
+    if not (data.stream and earlier.shards):
+        return []
+    known, shards = set(unpack_rows(earlier.shards).tolist()), data.stream.shards
+    new = [
+        f for f, shard in zip(data.train.corpus.files, shards, strict=True) if shard not in known
+    ]
+    found = [f"{file} is new, or has changed" for file in new[:MOST_NAMED]]
+    found += [f"and so for {len(new) - MOST_NAMED:,} more shards"] * (len(new) > MOST_NAMED)
+    gone = len(known) - len(shards)
+    return found + [f"{gone:,} of its {len(known):,} shards are gone"] * (gone > 0)
 
 
 def refuse_unlike_ranks(runs: list[RunRecord]) -> None:
@@ -145,18 +169,44 @@ def refuse_unlike_ranks(runs: list[RunRecord]) -> None:
             )
 
 
-def say_changes(run: RunRecord, earlier: RunRecord, step: int) -> None:
+def say_changes(run: RunRecord, start: Checkpoint, data: Splits, as_branch: bool) -> None:
+    earlier, step = start.run, start.state.step
     if run.layout != earlier.layout:
         log.info("The layout changes from %s to %s", earlier.layout, run.layout)
-    keys = [key for key in run.settings if key not in UNSAID]
-    for change in _differences(earlier.settings, run.settings, keys):
+    keys = [key for key in (FREE if as_branch else run.settings) if key not in UNSAID]
+    for change in differences(earlier.settings, run.settings, keys):  # The summary has the rest.
         log.info("Changed: %s", change)
-    if run.steps != earlier.steps:
+    before, after = _rate(earlier, min(step + 1, earlier.steps)), _rate(run, step + 1)
+    if run.steps != earlier.steps or before != after:
+        length = f"{'grows' if run.steps > earlier.steps else 'shrinks'} from {earlier.steps} to"
         log.info(
-            "The run grows from %d to %d steps; its rate goes from %.3g before to %.3g after",
-            *(earlier.steps, run.steps, _rate(earlier, min(step + 1, earlier.steps))),
-            _rate(run, step + 1),
+            "The run %s %d steps; its rate goes from %.3g before to %.3g after",
+            *("keeps its" if run.steps == earlier.steps else length, run.steps, before, after),
         )
+    if data.stream and run.shards == earlier.shards and not as_branch:
+        saved = max(path.stat().st_mtime for path in start.path.iterdir())
+        local = (file for file in data.train.corpus.files if isinstance(file, Path))
+        for file in islice((file for file in local if file.stat().st_mtime > saved), 1):
+            log.warning(
+                "%s is newer than the checkpoint, and is taken for a copy of what the run read",
+                file,
+            )
+
+
+def describe_branch(run: RunRecord, start: Checkpoint, order: Order) -> str:
+    earlier, data = start.run, order.data
+    keys = [key for key in run.settings if key not in FREE]
+    changes = differences(earlier.settings, run.settings, keys) + changed_shards(earlier, data)
+    if run.data_fingerprint["train"] != earlier.data_fingerprint["train"] or order.is_mixed:
+        names = short_names(data.train.corpus.sources[:MOST_SOURCES])
+        for number, (name, read) in enumerate(zip(names, order.passes(0), strict=False)):
+            onward = number in order.continued
+            changes.append(
+                f"{name} goes on from epoch {read:.3g}" if onward else f"{name} starts afresh"
+            )
+    if run.id != earlier.id:
+        changes.append("the eval examples are others, and the run may have trained on some of them")
+    return "\n".join([f"from {near(start.path)}", *changes])
 
 
 def _rate(run: RunRecord, update: int) -> float:
@@ -165,18 +215,24 @@ def _rate(run: RunRecord, update: int) -> float:
     return rates.peak * build_schedule(optim, rates)(update)
 
 
-def _differences(old: dict[str, Any], new: dict[str, Any], keys: list[str]) -> list[str]:
+def differences(old: dict[str, Any], new: dict[str, Any], keys: list[str]) -> list[str]:
     old = RunArguments().settings() | old  # An option newer than the run had its default.
     return [f"--{key} was {old[key]} and is now {new[key]}" for key in keys if old[key] != new[key]]
 
 
-def _another_run(folder: RunFolder, reasons: list[str]) -> UserError:
+def _another_run(folder: RunFolder, reasons: list[str], may_branch: bool) -> UserError:
     start = folder.checkpoints.start
     home = start.path.parent if start else folder.path
     reasons += [f"{start.path / name} was edited" for name in start.edited()] if start else []
     weights = f"; add --model.source {start.path} to start it from these weights" if start else ""
+    branch = ""
+    if start and may_branch and start.resumable:
+        branch = (
+            f"To go on with these changes, as a branch, add --resume_from {start.path} "
+            "and a new --output_dir\n"
+        )
     return UserError(
         f"{home} holds another run:\n  " + "\n  ".join(reasons) + "\n"
         f"To continue it, use its settings: --config {home / 'config.yaml'}\n"
-        f"For a new run, name another --output_dir{weights}"
+        f"{branch}For a new run, name another --output_dir{weights}"
     )

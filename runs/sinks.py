@@ -16,7 +16,14 @@ from tqdm import tqdm
 
 from config.files import replace_file
 from config.logs import log
-from runs.metrics import METRICS_FILE, Metrics, append_metrics, read_metrics, replace_metrics
+from runs.metrics import (
+    METRICS_FILE,
+    Metrics,
+    append_metrics,
+    losses_by_source,
+    read_metrics,
+    replace_metrics,
+)
 
 LOSSES = {"step": "step", "epoch": "epoch", "train": "sample_loss", "eval": "eval_loss"}
 TEXT = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
@@ -138,6 +145,8 @@ class Terminal(Sink):
                     **line
                 )
             log.info("%s: %straining sample %.4f", step, held_out, line["sample_loss"])
+        if sources := losses_by_source(line):
+            log.info("  %s", ", ".join(f"{name} {loss:.4f}" for name, loss in sources.items()))
         for sample in line.get("samples", []):
             log.info("  %r -> %r", sample["prompt"], sample["reply"])
 

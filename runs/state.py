@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,10 @@ class RunRecord:
     source_fingerprint: str | None
     id: str  # Its checkpoints have the same.
     given: list[str]  # The options that its first command set. The others keep their values.
-    held_out: str | None  # As `pack_rows` writes them.
+    held_out: str | None  # Rows, or a stream's keys, as `pack_rows` writes them.
+    sources: dict[str, int]  # Where rows are held out: each source's fingerprint, and its rows.
+    shards: str  # A stream's stamps, packed too.
+    origin: list[float]  # The step and the epoch from which epochs are counted in today's steps.
     architecture: dict[str, Any]  # What a config.json says and no weight's shape does.
 
     @classmethod
@@ -73,6 +76,7 @@ class TrainState:
     loss_scale: float | None = None
     steps_at_scale: int = 0
     overflows: int = 0  # Since the loss scale last grew.
+    has_new_data: bool = False  # Set at a branch, until the losses to start from are measured.
     loader: dict[str, Any] = field(default_factory=dict)  # Its place in the data.
 
     @classmethod

@@ -163,9 +163,9 @@ class CheckpointStore:
                     shutil.copyfileobj(old, new)
 
     def prune(self, keep_last: int) -> None:
-        """Spare the best, the newest and any that were renamed, and point the links."""
+        """Spare the best, the newest, the renamed and the kept ones, and point the links."""
         ours = [c for c in self.checkpoints if OUR_NAME.fullmatch(c.path.name)]
-        stale = [c for c in ours[:-keep_last] if c is not self.best]
+        stale = [c for c in ours[:-keep_last] if c is not self.best and not c.is_kept]
         self.checkpoints = [c for c in self.checkpoints if c not in stale]
         self.write(f"pruning {self.folder}", lambda: self._tidy(stale))
 

@@ -13,12 +13,16 @@ from transformers import PreTrainedTokenizerFast
 from config.arguments import RunArguments
 from data.batch import Batch
 from data.examples import Examples, Indices
-from data.loader import Collated, Loader, Step, TableLoader, shuffled
+from data.loader import Collated, Loader, PrefetchingLoader, Step
+from data.order.steps import Order
+from data.order.table import shuffled
 from data.records.schemas import RecordKind
-from data.splits import Splits
+from data.splits import Splits, named_parts
 from data.tokens.lengths import Example
 from model.llama import Output
+from parallel.ranks import Ranks
 from parallel.runner import ModelRunner
+from runs.checkpoint import Checkpoint
 
 
 class Task:
@@ -28,6 +32,7 @@ class Task:
     output: Output  # What it asks the model for.
     unit = "examples"  # What `count` counts.
     has_reference = False
+    order_class = Order
 
     def __init__(self, args: RunArguments) -> None:
         self.batch_size, self.seed = args.train.batch_size, args.seed
@@ -46,12 +51,16 @@ class Task:
         """Values for each example of a step, which `sums` finds in `batch.extras`."""
         return {}
 
-    def loader(self, examples: Examples, runner: ModelRunner) -> Loader:
-        order = partial(self.order, len(examples))
+    def loader(self, order: Order, runner: ModelRunner) -> Loader:
         collate = partial(runner.micro_batches, room_for=self.batch_size)
-        return TableLoader(examples, self.batch_size, order, collate, partial(self.step, runner))
+        return PrefetchingLoader(order, collate, partial(self.step, runner))
 
-    def order(self, examples: int, epoch: int) -> Indices:
+    def order(self, data: Splits, ranks: Ranks, start: Checkpoint | None) -> Order:
+        """At the place in the data where training takes up."""
+        team, state = ranks.in_background(), start.state.loader if start else {}
+        return self.order_class(data, self.batch_size, self.seed, self.shuffle, team, state)
+
+    def shuffle(self, examples: int, epoch: int) -> Indices:
         return shuffled(examples, self.seed, epoch)
 
     def step(
@@ -69,7 +78,14 @@ class Task:
         return [np.arange(len(examples))]
 
     def measure(self, examples: Examples, runner: ModelRunner) -> dict[str, float]:
-        """The means of `sums`, the same on any number of ranks."""
+        """The means of `sums`, the same on any number of ranks. Also `loss/NAME` for a source."""
+        parts = {name: self._measure(own, runner) for name, own in named_parts(examples).items()}
+        count = sum(count for _, count in parts.values())
+        keys = next(iter(parts.values()))[0]
+        means = {key: sum(sums[key] for sums, _ in parts.values()) / count for key in keys}
+        return means | {f"loss/{n}": sums["loss"] / own for n, (sums, own) in parts.items() if n}
+
+    def _measure(self, examples: Examples, runner: ModelRunner) -> tuple[dict[str, float], int]:
         totals: dict[str, Tensor] = {}
         count = 0
         for indices in self.eval_steps(examples):
@@ -80,10 +96,8 @@ class Task:
                 for batch in runner.with_bar(step.batches):
                     for name, value in self.sums(runner.module, batch).items():
                         totals[name] = totals.get(name, 0) + value.double()
-        means = (
-            runner.ranks.sum(runner.ranks.without_repeats(torch.stack([*totals.values()]))) / count
-        )
-        return dict(zip(totals, means.tolist(), strict=True))
+        sums = runner.ranks.sum(runner.ranks.without_repeats(torch.stack([*totals.values()])))
+        return dict(zip(totals, sums.tolist(), strict=True)), count
 
     def in_other_units(
         self, loss: float, examples: Examples, tokenizer: PreTrainedTokenizerFast

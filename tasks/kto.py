@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,12 +15,14 @@ from config.errors import UserError
 from config.logs import log
 from data.batch import Batch
 from data.examples import Examples, Indices
+from data.order.steps import Order
 from data.records.controls import LABELS
 from data.records.fields import Row, as_truth
+from data.records.messages import Conversation
 from data.records.pairs import Replies, is_pair
 from data.records.rows import Columns
 from data.records.schemas import RecordKind, read_chat_or_text
-from data.splits import Splits
+from data.splits import Splits, named_parts
 from data.tokens.lengths import Example
 from parallel.runner import ModelRunner
 from tasks.reference import WithReference
@@ -34,11 +37,25 @@ def read_labelled(row: Row, named: Columns) -> Replies:
         found = f"this one has {labels}" if labels else f"the columns are {list(row.values)}"
         raise UserError(f"--task kto needs a label or kto_tag that is true or false; {found}")
     chat = read_chat_or_text(row, named)
-    if isinstance(chat, str) or not chat.trained:
+    if not isinstance(chat, Conversation) or not chat.trained:
         raise UserError("--task kto needs a prompt and a reply that is scored")
     before = enumerate(chat.messages[: chat.trained[-1]])
     asked = max((index for index, message in before if message["role"] == "user"), default=-1)
     return Replies([replace(chat, trained=[i for i in chat.trained if i > asked])], *truths)
+
+
+class FixedSteps(Order):
+    """A branch goes back to where a step of its size begins; with other data, to the start."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        known = [mark for place in state.get("places", []) for _, mark, _ in place["members"]]
+        if self.is_mixed or known not in (
+            [self.data.fingerprint],
+            [m.fingerprint for m in self.cursors[0].members],
+        ):
+            super().load_state_dict({})
+        self.cursors[0].taken -= self.cursors[0].taken % self.batch_size
 
 
 class Kto(WithReference):
@@ -81,8 +98,10 @@ class Kto(WithReference):
     # Examples share their step with the same others in every epoch, as in TRL, so that all
     # mismatched replies are known before the first step.
 
-    def order(self, examples: int, epoch: int) -> Indices:
-        return super().order(examples, 0)
+    order_class = FixedSteps
+
+    def shuffle(self, examples: int, epoch: int) -> Indices:
+        return super().shuffle(examples, 0)
 
     def eval_steps(self, examples: Examples) -> list[Indices]:
         size = self.batch_size
@@ -90,8 +109,9 @@ class Kto(WithReference):
 
     def to_measure(self, data: Splits) -> Iterator[tuple[np.ndarray, Callable[[int], Example]]]:
         yield from super().to_measure(data)
-        shuffled = data.train.select(self.order(len(data.train), 0))
-        yield from map(self.mismatches, (shuffled, data.evaluated, data.train_sample))
+        shuffled = data.train.select(self.shuffle(len(data.train), 0))
+        measured = (*named_parts(data.evaluated).values(), *named_parts(data.train_sample).values())
+        yield from map(self.mismatches, (shuffled, *measured))
 
     def mismatches(self, examples: Examples) -> tuple[np.ndarray, Callable[[int], Example]]:
         others = np.concatenate([np.roll(step, 1) for step in self.eval_steps(examples)])

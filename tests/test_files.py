@@ -146,7 +146,7 @@ def test_json_does_not_depend_on_where_blocks_end(tmp_path_factory, size):
     path = tmp_path_factory.mktemp("blocks") / "a.json"
     path.write_text(json.dumps(records, indent=1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "BLOCK_CHARS", size)
+        patch.setattr("data.files.text.BLOCK_BYTES", size)
         found = list(readers.read_records(path))
     assert [dict(record.columns) for record in found] == records
     assert found[1].where == f"{path}, line 11"

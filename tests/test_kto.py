@@ -23,7 +23,7 @@ from helpers import (
 from references import load
 from trl import KTOConfig, KTOTrainer
 
-from data.loader import shuffled
+from data.order.table import shuffled
 
 
 @pytest.fixture(scope="module")

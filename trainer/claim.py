@@ -3,11 +3,13 @@
 import shutil
 from importlib import import_module
 
+import numpy as np
 import torch
 
 from config.arguments import RunArguments, TrainArguments
 from config.errors import UserError
 from config.logs import log
+from data.order.steps import Order
 from data.splits import Splits
 from data.statistics import cautions
 from model.build import ModelSpec
@@ -19,17 +21,17 @@ from runs.state import RunRecord, pack_rows
 from runs.store import CheckpointStore
 from trainer.planning.hardware import device_memory
 from trainer.planning.plan import Plan
-from trainer.summary import open_run, overview
+from trainer.summary import doubts, open_run, overview
 
 ARCHITECTURE = ("n_heads", "n_kv_heads", "norm_eps", "rope_theta", "rope_scaling")
 FINISHED = "The run in %s has already finished, at step %d.%s"
 
 
 def claim_run(
-    run: RunFolder, args: RunArguments, model: ModelSpec, data: Splits, plan: Plan
+    run: RunFolder, args: RunArguments, model: ModelSpec, order: Order, plan: Plan
 ) -> bool:
     """False if the folder's run has no step left for this command."""
-    start, steps = run.checkpoints.start, plan.rates.steps
+    start, steps, data = run.checkpoints.start, plan.rates.steps, order.data
     with run.ranks.reading("the model"):
         record = _record(run, args, model, data, plan)
     resume.refuse_unlike_ranks(run.ranks.gather(record))
@@ -44,11 +46,14 @@ def claim_run(
             writer = ModelWriter(model.config, model.vocabulary, model.source)
     _check_disk(args.train, model, plan, run.checkpoints)
 
-    summary = overview(args, model, data, plan, run)
-    run.claim(record, writer, {"summary": summary, "cautions": cautions(data)})
+    summary, as_branch = overview(args, model, order, plan, run), run.is_new_branch
+    if start and as_branch:
+        summary["Branch"] = resume.describe_branch(record, start, order)
+    notes = cautions(data) + doubts(args, data, plan)
+    run.claim(record, writer, {"summary": summary, "cautions": notes})
     if start:
-        resume.say_changes(record, start.run, start.state.step)
-    open_run(run, summary, data)
+        resume.say_changes(record, start, data, as_branch)
+    open_run(run, summary, data, notes)
     return True
 
 
@@ -56,18 +61,28 @@ def _record(
     run: RunFolder, args: RunArguments, model: ModelSpec, data: Splits, plan: Plan
 ) -> RunRecord:
     settings, old = args.settings() | plan.settings() | {"data.seq_len": data.seq_len}, run.earlier
-    examples = {"train": data.train.fingerprint(), "eval": data.evaluated.fingerprint()}
+    examples = {"train": data.fingerprint, "eval": data.evaluated.fingerprint()}
     source = resume.source_fingerprint(args.model, model.source, run.checkpoints.start, run.ranks)
-    same_data = old and old.data_fingerprint == examples
+    comparable = old and old.data_fingerprint["eval"] == examples["eval"]
+    held, sources = data.eval.rows[: None if data.is_held_out else 0], {}
+    if data.stream:
+        held = data.stream.held_out
+    elif len(held):
+        whole = data.train.with_all_rows()
+        counts = np.bincount(whole.source_numbers, minlength=len(data.members)).tolist()
+        sources = dict(zip(whole.source_fingerprints(), counts, strict=True))
     return RunRecord(
         settings=settings,
         steps=plan.rates.steps,
         layout=plan.setup.layout,
         data_fingerprint=examples,
         source_fingerprint=source,
-        id=old.id if old and same_data else resume.identify(settings, examples, source),
-        given=old.given if old else sorted(args.given),
-        held_out=pack_rows(data.eval.rows[: None if data.is_held_out else 0]),
+        id=old.id if old and comparable else resume.identify(settings, examples, source),
+        given=old.given if old and not run.is_new_branch else sorted(args.given),
+        held_out=pack_rows(held),
+        sources=sources,
+        shards=pack_rows(np.sort(data.stream.shards)) if data.stream else "",
+        origin=list(plan.origin),
         architecture={key: getattr(model.config, key) for key in ARCHITECTURE},
     )
 
@@ -104,11 +119,13 @@ def _check_disk(train: TrainArguments, spec: ModelSpec, plan: Plan, store: Check
     if train.save == "all":  # Weights and two moments.
         each += 12 * trained
 
-    left = plan.rates.steps - (store.latest.state.step if store.latest else 0)
+    left = plan.rates.steps - (store.start.state.step if store.start else 0)
     intervals = plan.eval_every, train.save_every, train.save_every_epochs * plan.steps_per_epoch
     saves = 1 + sum((left - 1) // interval for interval in intervals if interval)
     # The newest, the best, and the one being written before any is pruned.
-    more = max(min(train.keep_last + 2 - len(store.checkpoints), saves), 1)
+    more = max(min(train.keep_last + 2 - sum(not c.is_kept for c in store.checkpoints), saves), 1)
+    if every := train.keep_every:
+        more += (plan.rates.steps - 1) // every - (plan.rates.steps - left) // every
     offloaded = 8 * trained * plan.setup.on_disk
     free = store.ranks.broadcast(shutil.disk_usage(store.folder).free)
     if free < each * more + offloaded:
@@ -117,13 +134,15 @@ def _check_disk(train: TrainArguments, spec: ModelSpec, plan: Plan, store: Check
             f"the disk of {store.folder} has {free / 1e6:,.0f} MB free, but the run needs room for "
             f"{more} more checkpoints of {each / 1e6:,.0f} MB{besides}. Free some, or use another "
             "--output_dir, a lower --train.keep_last or --train.save model"
+            + ", or a larger --train.keep_every"
+            * bool(every)
         )
 
 
 def _is_done(run: RunFolder, train: TrainArguments, steps: int) -> bool:
     store, start = run.checkpoints, run.checkpoints.start
     step, stale = (start.state.step, start.state.stale_evals) if start else (0, 0)
-    finished = step >= steps or 0 < train.early_stopping <= stale
+    finished = step >= steps or (0 < train.early_stopping <= stale and not run.is_new_branch)
     if run.earlier and run.finished and step < run.logged_step:  # Its last checkpoint is not whole.
         faults = "".join(f"\n  {fault}" for fault in store.damaged.values())
         unsaved = run.earlier.settings["train.save"] == "none"

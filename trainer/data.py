@@ -2,17 +2,25 @@
 
 from dataclasses import replace
 
+import numpy as np
+from transformers import PreTrainedTokenizerFast
+
 from config.arguments import RunArguments
+from config.checks import check_data
 from config.defaults import default_seq_len
 from config.errors import UserError
 from data.examples import Examples
+from data.held_out import choose_held_out, choose_in_stream, keeping_earlier
 from data.records.corpus import Corpus
 from data.records.schemas import RecordKind
-from data.splits import Splits, choose_held_out, find_corpora, load_examples
+from data.splits import Splits, check_examples, find_corpora, load_examples
+from data.stream import open_stream
+from data.tokens.encoding import Encoder
 from model.formats.source import ModelSource
 from model.vocabulary import Vocabulary, open_vocabulary
 from runs.folder import RunFolder
 from runs.migrations import held_out_rows
+from runs.state import RunRecord, unpack_rows
 
 
 def load_data(
@@ -23,24 +31,73 @@ def load_data(
 ) -> tuple[Vocabulary, Splits]:
     """A `run` that is under way keeps its tokenizer and its split."""
     data, start = args.data, run and run.checkpoints.start
+    check_data(args)
     corpus, eval_corpus = find_corpora(data, kind)
     if not corpus:
         raise UserError("--data.train is missing: name a file, a folder or a hub data set")
-    chats = corpus.has_chats() or bool(eval_corpus and eval_corpus.has_chats())
-    seq_len = data.seq_len or default_seq_len(chats, source.config.usable_context if source else 0)
+    corpora = [corpus, *filter(None, [eval_corpus])]
+    chats, text = any(map(Corpus.has_chats, corpora)), all(map(Corpus.has_only_text, corpora))
+    seq_len = data.seq_len or default_seq_len(text, source.config.usable_context if source else 0)
     if start and start.run.settings["data.tokenizer"] == data.tokenizer:
         data = replace(data, tokenizer=None)  # It is in the checkpoint.
     vocabulary = open_vocabulary(data, source, corpus, chats)
     if start:  # What had to be learnt was decided when the run began.
         vocabulary = replace(vocabulary, unused=())
+    earlier = run.earlier if run else None
+    splits = load_splits(args, corpus, eval_corpus, vocabulary.tokenizer, seq_len, earlier)
+    for member in splits.members:
+        if not member.examples and (splits.weights or splits.stream):
+            raise UserError(f"{member.name} gives no example to train on; leave it out")
+    return vocabulary, splits
+
+
+def load_splits(
+    args: RunArguments,
+    corpus: Corpus,
+    eval_corpus: Corpus | None,
+    tokenizer: PreTrainedTokenizerFast,
+    seq_len: int,
+    earlier: RunRecord | None,
+) -> Splits:
+    data, most, stream = args.data, args.train.eval_examples, None
 
     def load(corpus: Corpus) -> Examples:
-        return load_examples(corpus, vocabulary.tokenizer, seq_len, data.special_tokens_in_text)
+        return load_examples(corpus, tokenizer, seq_len, data.special_tokens_in_text)
 
-    examples, most = load(corpus), args.train.eval_examples
+    if corpus.is_stream:
+        encoder = Encoder(tokenizer, data.special_tokens_in_text)
+        stream, examples = open_stream(corpus, encoder, seq_len, 0 if eval_corpus else most)
+        check_examples(examples, seq_len)
+    else:
+        examples = load(corpus)
     if eval_corpus:
-        return vocabulary, Splits(examples, load(eval_corpus), seq_len, most)
-    rows = held_out_rows(run.earlier, examples) if run and run.earlier else None
-    if rows is None or len(rows) >= len(examples):
-        rows = choose_held_out(examples, data.eval_fraction, most)
-    return vocabulary, Splits(*examples.split_off(rows), seq_len, most)
+        return Splits(examples, load(eval_corpus), seq_len, most, data.weights, stream)
+    if stream:
+        kept = (
+            unpack_rows(earlier.held_out or "") if earlier and earlier.shards else examples.rows[:0]
+        )
+        keys = choose_in_stream(stream, examples, data.eval_fraction, most, kept)
+        stream, rows = (
+            stream.without(examples, keys),
+            np.flatnonzero(np.isin(examples.keys(), keys)),
+        )
+    else:
+        rows = _held_out(examples, data.eval_fraction, most, earlier)
+    return Splits(*examples.split_off(rows), seq_len, most, data.weights, stream)
+
+
+def _held_out(
+    examples: Examples, fraction: float | None, most: int, earlier: RunRecord | None
+) -> np.ndarray:
+    if not earlier or earlier.shards or earlier.settings["data.eval_fraction"] != fraction:
+        return choose_held_out(examples, fraction, most)
+    rows = held_out_rows(earlier, examples)
+    same = examples.split_off(rows)[0].fingerprint() == earlier.data_fingerprint["train"]
+    if same and (len(rows) or fraction == 0):
+        return rows
+    ends = np.cumsum([0, *earlier.sources.values()])
+    by_source = {
+        fingerprint: rows[(start <= rows) & (rows < end)] - start
+        for fingerprint, start, end in zip(earlier.sources, ends, ends[1:], strict=False)
+    }
+    return keeping_earlier(examples, choose_held_out(examples, fraction, most), by_source)

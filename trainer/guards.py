@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from config.errors import RunError
+from runs.metrics import Metrics
 from runs.state import TrainState
 from trainer.signals import Stop
 
@@ -67,6 +68,31 @@ def count_step(state: TrainState, loss: float, skipped: bool, most_bad: int) -> 
     state.bad_streak = state.bad_streak + 1 if skipped or has_diverged(loss, state) else 0
     if state.bad_streak >= most_bad:
         raise failure(state, loss, skipped)
+
+
+def count_evaluation(state: TrainState, line: Metrics, frozen_until: int) -> None:
+    """Note whether the model is the best so far."""
+    if state.step == 0:
+        state.start_sample_loss = line["sample_loss"]
+    if (loss := line.get("eval_loss")) is None:
+        return
+    sound = math.isfinite(loss) and not has_diverged(line["sample_loss"], state)
+    state.eval_loss = loss if sound else None
+    if state.step == 0:
+        state.start_eval_loss = state.eval_loss
+    elif sound and (state.best_eval_loss is None or loss < state.best_eval_loss):
+        state.best_eval_loss, state.stale_evals = loss, 0
+    elif state.step > frozen_until:  # Stop early only once all weights are released.
+        state.stale_evals += 1
+
+
+def start_again(state: TrainState, line: Metrics) -> None:
+    """A branch's data may be harder than any before, which is no divergence."""
+    state.start_sample_loss = max(state.start_sample_loss, line["sample_loss"])
+    state.start_eval_loss, state.has_new_data = (
+        state.start_eval_loss or line.get("eval_loss"),
+        False,
+    )
 
 
 def failure(state: TrainState, loss: float, skipped: bool) -> RunError:

@@ -12,8 +12,9 @@ from config.errors import UserError
 from config.logs import log
 from config.verbs import SamplingArguments
 from data.examples import Examples
+from data.records.corpus import Corpus
 from data.records.schemas import RecordKind
-from data.splits import choose_held_out, find_corpora, load_examples
+from data.splits import find_corpora, load_examples
 from data.statistics import losses_to_length
 from model.formats.source import ModelSource
 from model.generation.generator import Generator
@@ -23,10 +24,12 @@ from model.weights import DTYPES
 from parallel.ranks import alone
 from parallel.runner import ModelRunner
 from runs.checkpoint import Checkpoint
-from runs.migrations import held_out_rows
 from runs.sources import find_checkpoint, open_source
+from trainer.data import load_splits
 from trainer.planning.hardware import Machine
 from trainer.planning.layouts import measuring_batch_size
+
+HOLDING_OUT = ("data.eval_fraction", "train.eval_examples")
 
 
 def open_generator(
@@ -59,12 +62,15 @@ def open_examples(
     refuse_added(vocabulary, source)
     checkpoint = find_checkpoint(source.name)
     seq_len = seq_len or (checkpoint.run.settings["data.seq_len"] if checkpoint else None)
-    seq_len = seq_len or default_seq_len(vocabulary.chats or config.reward, config.usable_context)
+    seq_len = seq_len or default_seq_len(
+        corpus.has_only_text() and not config.reward, config.usable_context
+    )
     config.check_length(seq_len, "--data.seq_len")
 
-    examples = load_examples(corpus, vocabulary.tokenizer, seq_len, data.special_tokens_in_text)
-    if not named:
-        examples = _held_out(examples, args, checkpoint)
+    if named:
+        examples = load_examples(named, vocabulary.tokenizer, seq_len, data.special_tokens_in_text)
+    else:
+        examples = _held_out(args, corpus, vocabulary.tokenizer, seq_len, checkpoint)
     if "train.eval_examples" in args.given:
         examples = examples.spread(args.train.eval_examples)
     if not len(examples):
@@ -86,12 +92,18 @@ def _dtype(args: TrainArguments) -> torch.dtype:
     return DTYPES[Machine.of(alone()).precision(args.precision)]
 
 
-def _held_out(examples: Examples, args: RunArguments, checkpoint: Checkpoint | None) -> Examples:
+def _held_out(
+    args: RunArguments,
+    corpus: Corpus,
+    tokenizer: PreTrainedTokenizerFast,
+    seq_len: int,
+    checkpoint: Checkpoint | None,
+) -> Examples:
     """If these are the model's own training examples, the ones that it has never seen."""
-    if checkpoint:
-        trained, held = examples.split_off(held_out_rows(checkpoint.run, examples))
-        if len(held) and trained.fingerprint() == checkpoint.run.data_fingerprint["train"]:
-            return held
+    if run := checkpoint and checkpoint.run:
+        own = args.with_settings({key: run.settings[key] for key in HOLDING_OUT})
+        splits = load_splits(own, corpus, None, tokenizer, seq_len, run)
+        if len(splits.eval) and splits.fingerprint == run.data_fingerprint["train"]:
+            return splits.eval
         log.warning("the model's run held out none of this data, so may have trained on all of it")
-    rows = choose_held_out(examples, args.data.eval_fraction, args.train.eval_examples)
-    return examples.split_off(rows)[1]
+    return load_splits(args, corpus, None, tokenizer, seq_len, None).eval

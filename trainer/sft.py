@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from config.arguments import OptimArguments, TrainArguments
+from config.errors import LlamatrainError
 from config.logs import log
 from data.checksums import OutputFolder
 from data.loader import Loader, Step
@@ -66,14 +67,15 @@ class SFTrainer:
     def train(self, loader: Loader, signals: SignalHandler) -> Stop | None:
         """Train to the end, or to a stop, which is returned."""
         args, plan = self.args, self.plan
-        save_intervals = args.save_every, args.save_every_epochs * plan.steps_per_epoch
         loader.load_state_dict(self.state.loader)
-        with signals.listening(), closing(self):
+        with signals.listening(), closing(self), closing(loader):
             self.to_sinks(lambda sink: sink.rewind(self.state.step))
             if self.state.step == 0:
                 self.log(self.position() | self.evaluate())
+            elif self.state.has_new_data:
+                guards.start_again(self.state, self.evaluator(self.runner))
             while True:
-                began, step = time.perf_counter(), next(loader)
+                began, epoch, step = time.perf_counter(), self.state.epoch, self.next_step(loader)
                 sums, grad_norm = self.train_step(step)
                 outcome = self.agree(sums, grad_norm, step, signals)
                 line = self.advance(loader, step, outcome, time.perf_counter() - began)
@@ -89,12 +91,20 @@ class SFTrainer:
                 leaving = self.finished or bool(outcome.stop) or state.step == args.stop_at_step
                 unfreezing = state.step == self.spec.freeze.until_step
                 is_best = state.best_eval_loss != best_before
-                if leaving or unfreezing or is_best or outcome.overdue or self.due(*save_intervals):
+                if leaving or unfreezing or is_best or outcome.overdue or self.save_is_due(epoch):
                     self.save_if_sound(line, or_fail=leaving or unfreezing)
                 if leaving:
                     return None if self.finished else outcome.stop
                 if unfreezing:
                     self.unfreeze()
+
+    def next_step(self, loader: Loader) -> Step:
+        try:
+            return next(loader)
+        except LlamatrainError:  # A stream's fault reaches all ranks at the same step.
+            if self.state.step > (latest.state.step if (latest := self.checkpoints.latest) else 0):
+                self.save_if_sound({}, or_fail=False)
+            raise
 
     def train_step(self, step: Step) -> tuple[dict[str, Tensor], Tensor]:
         """One update. Returns this rank's sums, and the gradient's norm."""
@@ -148,20 +158,8 @@ class SFTrainer:
         return line
 
     def evaluate(self) -> Metrics:
-        """Measure the model, and note whether it is the best so far."""
-        state, line = self.state, self.evaluator(self.runner)
-        if state.step == 0:
-            state.start_sample_loss = line["sample_loss"]
-        if (loss := line.get("eval_loss")) is None:
-            return line
-        sound = math.isfinite(loss) and not guards.has_diverged(line["sample_loss"], state)
-        state.eval_loss = loss if sound else None
-        if state.step == 0:
-            state.start_eval_loss = state.eval_loss
-        elif sound and (state.best_eval_loss is None or loss < state.best_eval_loss):
-            state.best_eval_loss, state.stale_evals = loss, 0
-        elif state.step > (self.spec.freeze.until_step or 0):  # Stop early only once released.
-            state.stale_evals += 1
+        line = self.evaluator(self.runner)
+        guards.count_evaluation(self.state, line, self.spec.freeze.until_step or 0)
         return line
 
     @property
@@ -171,6 +169,11 @@ class SFTrainer:
 
     def due(self, *intervals: int | None) -> bool:
         return any(self.state.step % interval == 0 for interval in intervals if interval)
+
+    def save_is_due(self, epoch_before: float) -> bool:
+        every = self.args.save_every_epochs or math.inf
+        new_epochs = self.state.epoch // every > epoch_before // every
+        return new_epochs or self.due(self.args.save_every, self.args.keep_every)
 
     @property
     def accumulation_steps(self) -> int:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from config.launchers import under_launcher
+from config.process import leaving
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
@@ -46,6 +47,7 @@ class SignalHandler:
         try:
             yield
         finally:
+            leaving.clear()
             # After a stop, the launcher's own SIGTERM must not cut the closing lines short.
             if not (self._received and under_launcher()):
                 for number, handler in before.items():
@@ -65,6 +67,7 @@ class SignalHandler:
             with suppress(OSError):
                 os.write(2, b"\nStopping after this step. A second Ctrl-C quits at once.\n")
         self._received.add(number)
+        leaving.set()
 
 
 def _launchers() -> list[tuple[int, int | None]]:

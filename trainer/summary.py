@@ -3,10 +3,13 @@
 import shlex
 from contextlib import suppress
 
+import numpy as np
+
 from config.arguments import RunArguments
 from config.logs import log, near
-from data.splits import Splits
-from data.statistics import account, cautions, describe
+from data.order.steps import Order
+from data.splits import Splits, named_parts
+from data.statistics import account, describe, describe_mixture, describe_training
 from model.build import ModelSpec
 from runs.folder import RunFolder
 from runs.metrics import DISCARDED_FILE, read_metrics
@@ -14,20 +17,28 @@ from trainer.planning.plan import Plan
 from trainer.sft import SFTrainer
 from trainer.signals import Stop
 
+FEW_STEPS, FEW_RECORDS = 20, 20
+
 
 def overview(
-    args: RunArguments, model: ModelSpec, data: Splits, plan: Plan, run: RunFolder
+    args: RunArguments, model: ModelSpec, order: Order, plan: Plan, run: RunFolder
 ) -> dict[str, str]:
     config, setup, steps = model.config, plan.setup, plan.rates.steps
+    data, start = order.data, run.checkpoints.start
+    left = steps - (start.state.step if start else 0)
+    epochs = plan.origin[1] + (steps - plan.origin[0]) / plan.steps_per_epoch
+    cool_down = f", a cool-down of {decay:,} steps" if (decay := plan.rates.decay_steps) else ""
     total, trained = plan.estimate.parameters, plan.estimate.trained
     return {
         "Model": f"{args.model.source or 'new'}: {total:,} parameters, {trained / total:.1%} "
         f"trainable (width {config.dim}, {config.n_layers} layers, {config.vocab_size:,} tokens)",
-        "Train": f"{describe(data.train)}; seq_len {data.seq_len}",
+        "Train": f"{describe_training(data)}; seq_len {data.seq_len}",
+        **({"Mixture": mix} if (mix := describe_mixture(order, left)) else {}),
         "Eval": describe(data.evaluated) if len(data.eval) else "none",
         "Steps": f"{steps:,}, each on {args.train.batch_size} examples "
-        f"(epochs: {steps / plan.steps_per_epoch:.3g}); "
-        f"{args.optim.name}, {args.optim.schedule} schedule, peak rate {plan.rates.peak:g}",
+        f"(epochs: {epochs:.3g}); "
+        f"{args.optim.name}, {args.optim.schedule} schedule, "
+        f"peak rate {plan.rates.peak:g}{cool_down}",
         "Layout": f"{setup}, micro-batch {setup.micro_batch_size}"
         + ", activation checkpointing" * setup.recompute
         + ", moments on disk" * setup.on_disk
@@ -36,10 +47,34 @@ def overview(
     }
 
 
-def open_run(run: RunFolder, summary: dict[str, str], data: Splits) -> None:
-    for line in [*(f"{name:7} {text}" for name, text in summary.items()), *account(data)]:
+def doubts(args: RunArguments, data: Splits, plan: Plan) -> list[str]:
+    """Where the run, or what it is judged by, is too small to trust."""
+    steps, notes = plan.rates.steps, []
+    if steps < FEW_STEPS:
+        notes.append(
+            f"the run has only {steps} steps, too few to learn much; give it more data, "
+            "more --train.epochs or a smaller --train.batch_size"
+        )
+    for name, own in named_parts(data.evaluated).items() if len(data.eval) else ():
+        if (count := len(np.unique(own.column("digest")))) < FEW_RECORDS:
+            notes.append(
+                f"the eval loss{f' of {name}' if name else ''} rests on only {count} records, "
+                "so a small change in it means nothing; give a larger --data.eval "
+                "or --data.eval_fraction"
+            )
+    if data.stream and not data.stream.is_counted and not args.train.max_steps:
+        notes.append(
+            "the length of the stream is an estimate, so the run may end before or after "
+            "the last epoch does; --train.max_steps sets its length"
+        )
+    return notes
+
+
+def open_run(run: RunFolder, summary: dict[str, str], data: Splits, notes: list[str]) -> None:
+    rows = (f"{name:7} {text}".replace("\n", "\n" + " " * 8) for name, text in summary.items())
+    for line in [*rows, *account(data)]:
         log.info("%s", line)
-    for note in cautions(data):
+    for note in notes:
         log.warning("%s", note)
     if start := run.checkpoints.start:
         log.info("Resuming from %s", near(start.path))

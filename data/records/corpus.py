@@ -2,26 +2,30 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 import xxhash
 
 from config.errors import UserError
 from data.checksums import digests
+from data.files.remote import File
+from data.files.stamps import parts_of, version_of
+from data.files.text import Bookmark, read_blocks
 from data.records.controls import refuse_ignored_controls
 from data.records.fields import Mark, Row, read_rows
 from data.records.messages import Conversation
 from data.records.pairs import Replies, is_pair
-from data.records.readers import is_running_text, read_blocks
+from data.records.readers import is_running_text
 from data.records.rows import Columns
 from data.records.schemas import CHATS_OR_TEXT, RecordKind
 from data.records.sources import Source
+from data.records.token_ids import TokenIds
 
-PIECE_CHARS = 2**13
+PIECE_CHARS, MOST_OPENED = 2**13, 16
 MAX_CHAT_CHARS = 2**23  # A chat is tokenized whole, which takes 200 times its size.
 # No tokenizer in use joins a word to the white space after it. Before a space is safest.
 SAFE_CUTS = [re.compile(rf".*[^\W_](?={after})", re.DOTALL) for after in (r" \S", r"\s")]
@@ -38,12 +42,20 @@ class Piece:
 
 @dataclass
 class Item:
-    content: Piece | Conversation | Replies
+    content: Piece | TokenIds | Conversation | Replies
     file: int
     where: str
     digest: int | None  # Of the record's content. A text file has no records, so none.
     characters: int
     marks: set[Mark]
+
+    @property
+    def is_text(self) -> bool:
+        """All of it is trained, so it may be cut into windows."""
+        content = self.content
+        return (
+            content.spans is None if isinstance(content, TokenIds) else isinstance(content, Piece)
+        )
 
 
 @dataclass(frozen=True)
@@ -53,15 +65,32 @@ class Corpus:
     kind: RecordKind
     max_records: int | None = None
     for_training: bool = True
+    is_mixture: bool = False  # Then `max_records` is for each source.
+    is_stream: bool = False
 
     @cached_property
-    def files(self) -> list[Path]:
+    def files(self) -> list[File]:
         return [file for source in self.sources for file in source.files]
 
-    def items(self) -> Iterator[Item]:
-        for index, file in enumerate(self.files):
-            empty = True
-            for item in _read(file, index, self):
+    @cached_property
+    def file_numbers(self) -> list[range]:
+        """Of each source."""
+        ends = accumulate((len(source.files) for source in self.sources), initial=0)
+        return [range(start, end) for start, end in pairwise(ends)]
+
+    @property
+    def parts(self) -> list[range]:
+        """The files that a limit counts together."""
+        return self.file_numbers if self.is_mixture else [range(len(self.files))]
+
+    @property
+    def is_read_in_part(self) -> bool:
+        return self.is_stream or self.max_records is not None
+
+    def items(self, files: range) -> Iterator[Item]:
+        for index in files:
+            empty, file = True, self.files[index]
+            for item in self.read(index):
                 empty = False
                 yield item
             if empty and len(self.files) == 1:
@@ -69,10 +98,37 @@ class Corpus:
             if empty and not is_running_text(file):
                 raise UserError(f"{file} is empty; remove it, or leave it out")
 
+    def read(self, index: int, mark: Bookmark | None = None) -> Generator[Item]:
+        file, mark = self.files[index], mark or Bookmark()
+        if not is_running_text(file):
+            for items in read_rows(
+                file, self.columns.ignored, partial(_items_of, self, index), mark
+            ):
+                yield from items
+            return
+        if self.kind is not CHATS_OR_TEXT:
+            raise UserError(f"{file} is running text, but the --task needs {self.kind.name}")
+        for piece in _pieces(read_blocks(file, mark), mark.after):
+            mark.characters, mark.after = mark.characters + len(piece.text), piece.text[-1:]
+            mark.line += piece.text.count("\n")
+            yield Item(piece, index, str(file), None, len(piece.text), set())
+
+    @cached_property
+    def openings(self) -> list[Item]:
+        """Each file's first item; of a corpus that may be huge, only a few files'."""
+        files: Iterable[int] = range(len(self.files))
+        if self.is_read_in_part:
+            firsts = (numbers[0] for numbers in self.file_numbers[:MOST_OPENED])
+            files = sorted(
+                {*firsts, *range(len(self.files))[: 1 if self.is_stream else MOST_OPENED]}
+            )
+        return [item for index in files for item in islice(self.read(index), 1)]
+
     def has_chats(self) -> bool:
-        """Going by each file's first record."""
-        firsts = (item for file in self.files for item in islice(_read(file, 0, self), 1))
-        return any(not isinstance(item.content, Piece) for item in firsts)
+        return any(not isinstance(item.content, Piece | TokenIds) for item in self.openings)
+
+    def has_only_text(self) -> bool:
+        return all(item.is_text for item in self.openings)
 
     def starts_with_pair(self) -> bool:
         pairs = read_rows(self.files[0], self.columns.ignored, lambda row, _: is_pair(row))
@@ -80,29 +136,23 @@ class Corpus:
 
     @cached_property
     def content_hash(self) -> str:
-        settings = self.columns, self.kind.name, self.max_records, self.for_training
-        parts = [sorted(f.glob("data-*.arrow")) if f.is_dir() else [f] for f in self.files]
+        """Local files are hashed, unless only a part of them is needed."""
+        settings = self.columns, self.kind.name, self.max_records, self.for_training, self.parts
+        parts = [[] if self.is_read_in_part else parts_of(file) for file in self.files]
         kinds = [
-            (file.suffixes[-2:], len(own)) for file, own in zip(self.files, parts, strict=True)
+            (Path(file.name).suffixes[-2:], len(own) or version_of(file))
+            for file, own in zip(self.files, parts, strict=True)
         ]
         facts = settings, kinds, digests([path for own in parts for path in own])
         return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
-def _read(file: Path, index: int, corpus: Corpus) -> Iterator[Item]:
-    if is_running_text(file) and corpus.kind is not CHATS_OR_TEXT:
-        raise UserError(f"{file} is running text, but the --task needs {corpus.kind.name}")
-    if is_running_text(file):
-        for piece in _pieces(read_blocks(file)):
-            yield Item(piece, index, str(file), None, len(piece.text), set())
-        return
-    for items in read_rows(file, corpus.columns.ignored, partial(_items_of, corpus, index)):
-        yield from items
-
-
 def _items_of(corpus: Corpus, file: int, row: Row, where: str) -> Iterable[Item]:
     content = corpus.kind.read(row, corpus.columns)
     refuse_ignored_controls(row, not isinstance(content, str), corpus.for_training)
+    if isinstance(content, TokenIds):
+        digest = xxhash.xxh3_64_intdigest(content.ids.tobytes())
+        return [Item(content, file, where, digest, 4 * len(content.ids), row.all_marks())]
     spelled = content if isinstance(content, str) else _spell(content)
     digest, marks = xxhash.xxh3_64_intdigest(spelled.encode()), row.all_marks()
     if isinstance(content, str):
@@ -121,9 +171,9 @@ def _spell(content: Conversation | Replies | list[str]) -> str:
     return json.dumps(parts, ensure_ascii=False, default=str)
 
 
-def _pieces(blocks: Iterable[str]) -> Iterator[Piece]:
+def _pieces(blocks: Iterable[str], after: str = "") -> Iterator[Piece]:
     """Cut a text where its tokens are the same as in the whole."""
-    rest = after = ""
+    rest = ""
     for block in blocks:
         text, start = rest + block, 0
         while len(text) - start > PIECE_CHARS:

@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from enum import StrEnum
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, TypeVar
 
 from config.errors import UserError
+from data.files.remote import File
+from data.files.text import Bookmark
 from data.records.readers import Spelled, read_records
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Note(StrEnum):
     CLOSING_STOP = "a stop token that closes a reply, which is its end of turn"
     EMPTY_THOUGHT = "no reasoning, so the empty think block is part of the prompt"
     SPELLED_IN_CHAT = "a special token's spelling in a message, which stays text"
+    NO_LABEL = "no label but -100, which are skipped"
     SPELLED_IN_TEXT = "a special token's spelling, which stays text"
 
 
@@ -125,9 +127,11 @@ class Row:
         return self.marks.union(ignored, *(row.all_marks() for row in self.inner))
 
 
-def read_rows(file: Path, ignore: Collection[str], read: Callable[[Row, str], T]) -> Iterator[T]:
+def read_rows(
+    file: File, ignore: Collection[str], read: Callable[[Row, str], T], mark: Bookmark | None = None
+) -> Iterator[T]:
     """What `read` makes of each record that is not empty, and of its place."""
-    for where, columns in read_records(file):
+    for where, columns in read_records(file, mark):
         try:
             if not all(is_blank(value) for _, value in columns):
                 yield read(Row(columns, ignore), where)

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from config.errors import UserError
+from data.files.text import read_blocks
 from data.records.fields import Row, read_rows
 from data.records.messages import Message, read_turns
-from data.records.readers import FORMATS, format_of, is_running_text, read_blocks
+from data.records.readers import FORMATS, format_of, is_running_text
 from data.records.rows import MESSAGES, PROMPTS, Columns, prompt_turns, with_system
 
 

@@ -4,9 +4,8 @@ import csv
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from io import TextIOWrapper
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +15,20 @@ import pyarrow.parquet
 
 from config.errors import UserError, first_line
 from config.files import without_repeats
+from data.files.remote import File
+from data.files.text import (
+    COMPRESSIONS,
+    Bookmark,
+    checked,
+    estimate_characters,
+    open_bytes,
+    read_blocks,
+)
 
 TEXT, JSON, TABLES = (".txt", ".md"), (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 FORMATS = (*TEXT, *JSON, *TABLES, ".parquet")
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_NESTING = 64
-BLOCK_CHARS = 2**20
 
 
 class Record(NamedTuple):
@@ -41,13 +47,13 @@ class Spelled(float):
         return number
 
 
-def format_of(path: Path) -> str | None:
+def format_of(path: File) -> str | None:
     name = Path(path.name.lower())
     suffix = (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
     return suffix if suffix in FORMATS else None
 
 
-def is_running_text(path: Path) -> bool:
+def is_running_text(path: File) -> bool:
     return format_of(path) in TEXT and not path.is_dir()
 
 
@@ -55,67 +61,46 @@ def is_arrow_folder(path: Path) -> bool:
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
-def read_blocks(path: Path) -> Iterator[str]:
-    """A file's text in blocks, with every kind of line end as a line feed."""
-    with _open(path) as file:
-        line = 1
-        while block := file.read(BLOCK_CHARS):
-            yield _checked(block, path, line)
-            line += block.count("\n")
+def read_records(path: File, mark: Bookmark | None = None) -> Iterator[Record]:
+    kind, mark = None if path.is_dir() else format_of(path), mark or Bookmark()
+    read = _json_records if kind in JSON else _table_records if kind in TABLES else _arrow_records
+    for record in read(path, mark):
+        mark.records += 1
+        yield record
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    kind = None if path.is_dir() else format_of(path)
-    if kind in JSON:
-        return _json_records(path)
-    return _table_records(path) if kind in TABLES else _arrow_records(path)
+def share_read(path: File, mark: Bookmark) -> float:
+    """About how much of a file lies before the mark."""
+    if path.is_dir():
+        return mark.records / len(datasets.load_from_disk(path))
+    if format_of(path) != ".parquet":
+        return mark.characters / estimate_characters(path)
+    with path.open("rb") as file:
+        return mark.records / pyarrow.parquet.read_metadata(file).num_rows
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[TextIOWrapper]:
-    try:
-        stream = pyarrow.input_stream(str(path), COMPRESSIONS.get(path.suffix.lower()))
-        # Bad bytes are let through here, so that `_checked` can name their line.
-        with TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as file:
-            yield file
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {first_line(error)}") from error
-
-
-def _checked(text: str, path: Path, line: int, may_hold_nul: bool = False) -> str:
-    if not may_hold_nul and (at := text.find("\0")) >= 0:
-        line += text.count("\n", 0, at)
-        raise UserError(
-            f"{path}, line {line} is not UTF-8 text: it has NULs, as UTF-16 and damaged files do; "
-            "save the file as UTF-8"
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line += text.count("\n", 0, error.start)
-        raise UserError(f"{path}, line {line} is not UTF-8; save the file as UTF-8") from error
-    return text
-
-
-def _json_records(path: Path) -> Iterator[Record]:
+def _json_records(path: File, mark: Bookmark) -> Iterator[Record]:
     """Objects one after another, or in one array: the content decides, not the file's name."""
-    blocks = read_blocks(path)
+    blocks = read_blocks(path, mark)
     decoder = json.JSONDecoder(parse_float=Spelled, object_pairs_hook=without_repeats)
     gap = re.compile(r"[\s,\ufeff]*")
-    text, start, line, in_array = "", 0, 1, False
+    text, start = "", 0
 
     def read_more() -> bool:
         nonlocal text, start
-        # At least doubling keeps the retries on one long record linear.
-        more = [next(blocks, "") for _ in range(1 + (len(text) - start) // BLOCK_CHARS)]
-        text, start = text[start:] + "".join(more), 0
-        return any(more)
+        parts, size = [text[start:]], 0
+        for block in blocks:  # At least doubling keeps the retries on one long record linear.
+            parts.append(block)
+            if (size := size + len(block)) >= len(parts[0]):
+                break
+        text, start = "".join(parts), 0
+        return bool(size)
 
     while start < len(text) or read_more():
-        where = f"{path}, line {line}"
+        where, value = f"{path}, line {mark.line}", None
         end = gap.match(text, start).end()  # type: ignore[union-attr]
-        if end == start and text[start] == ("]" if in_array else "["):
-            end, in_array = start + 1, not in_array
+        if end == start and text[start] == ("]" if mark.in_array else "["):
+            end, mark.in_array = start + 1, not mark.in_array
         elif end == start:
             if text[start] != "{":
                 found = text[start : start + 40].partition("\n")[0]
@@ -136,10 +121,14 @@ def _json_records(path: Path) -> Iterator[Record]:
                     f"{where} is nested more than {MAX_NESTING} deep, or has an endless number"
                 ) from error
             _check_size(where, end - start)
+        mark.line += text.count("\n", start, end)
+        mark.characters, start = mark.characters + end - start, end
+        if value is not None:
             yield Record(where, list(value.items()))
-        line, start = line + text.count("\n", start, end), end
-    if in_array:
-        raise UserError(f"{path}, line {line}: the array has no closing ]; is the file cut short?")
+    if mark.in_array:
+        raise UserError(
+            f"{path}, line {mark.line}: the array has no closing ]; is the file cut short?"
+        )
 
 
 def _check_size(where: str, characters: int) -> None:
@@ -147,12 +136,14 @@ def _check_size(where: str, characters: int) -> None:
         raise UserError(f"{where} starts a record of more than {MAX_RECORD_CHARS:,} characters")
 
 
-def _table_records(path: Path) -> Iterator[Record]:
+def _table_records(path: File, mark: Bookmark) -> Iterator[Record]:
+    """A table is read from its header on, whatever the mark."""
     csv.field_size_limit(MAX_RECORD_CHARS)
-    with _open(path) as file:
+    with open_bytes(path) as stream:
+        file = TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
         lines = enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1)
         header_line, first = next(((n, t) for n, t in lines if t.strip(' \t\n,;|"')), (0, ""))
-        _check_size(f"{path}, line {header_line}", len(_checked(first, path, header_line)))
+        _check_size(f"{path}, line {header_line}", len(checked(first, path, header_line)))
         separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
         separator = max(separators, key=lambda s: len(next(csv.reader([first], delimiter=s))))
         # A header typed as "a, b" shows that a space belongs to the separator, not to the text.
@@ -162,7 +153,7 @@ def _table_records(path: Path) -> Iterator[Record]:
         def take() -> Iterator[str]:
             for number, text in chain([(header_line, first)], lines):
                 _check_size(f"{path}, line {number}", len(text))
-                taken.append(_checked(text, path, number, may_hold_nul=True))
+                taken.append(checked(text, path, number, may_hold_nul=True))
                 yield text
 
         rows = csv.reader(take(), delimiter=separator, skipinitialspace=spaced, strict=True)
@@ -172,7 +163,7 @@ def _table_records(path: Path) -> Iterator[Record]:
             while header and not header[-1].strip():
                 header.pop()
             line, taken[:] = header_line + rows.line_num, []
-            for row in rows:
+            for number, row in enumerate(rows):
                 where = f"{path}, line {line}"
                 if any(cell.strip() for cell in row[len(header) :]):
                     raise UserError(
@@ -183,7 +174,9 @@ def _table_records(path: Path) -> Iterator[Record]:
                 if separator == "\t" and len(taken) > 1 and "\t" in "".join(row):
                     _refuse_merged_rows(where, taken, len(header))
                 row += [""] * (len(header) - len(row))
-                yield Record(where, list(zip(header, row, strict=False)))
+                if number >= mark.records:
+                    mark.characters += sum(map(len, taken))
+                    yield Record(where, list(zip(header, row, strict=False)))
                 line, found, taken[:] = header_line + rows.line_num, True, []
         except csv.Error as error:
             raise UserError(f"{path}, line {line} has broken quotes or is huge: {error}") from error
@@ -203,17 +196,27 @@ def _refuse_merged_rows(where: str, lines: list[str], cells: int) -> None:
         )
 
 
-def _arrow_records(path: Path) -> Iterator[Record]:
+def _arrow_records(path: File, mark: Bookmark) -> Iterator[Record]:
     try:
-        if path.is_dir():
-            batches = datasets.load_from_disk(path).with_format("arrow").iter(256)
-        else:
-            batches = pyarrow.parquet.ParquetFile(path, pre_buffer=False).iter_batches(256)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
+        for number, row in enumerate(_arrow_rows(path, mark.records), mark.records + 1):
             yield Record(f"{path}, row {number}", [(k, _without_nulls(v)) for k, v in row.items()])
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise UserError(f"{path} cannot be read: {first_line(error)}") from error
+
+
+def _arrow_rows(path: File, first: int) -> Iterator[dict[str, Any]]:
+    if path.is_dir():
+        for batch in datasets.load_from_disk(path).data.table.slice(first).to_batches(256):
+            yield from batch.to_pylist()
+        return
+    with path.open("rb") as file:
+        # With a buffer, a large row group is never held whole.
+        table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
+        sizes = (table.metadata.row_group(n).num_rows for n in range(table.num_row_groups))
+        for group, (start, end) in enumerate(pairwise(accumulate(sizes, initial=0))):
+            for batch in table.iter_batches(256, [group], use_threads=False) if end > first else ():
+                yield from batch[max(first - start, 0) :].to_pylist()
+                start += len(batch)
 
 
 def _without_nulls(value: Any) -> Any:

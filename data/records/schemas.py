@@ -10,6 +10,7 @@ from data.records.fields import Note, Row, as_text, plain_name
 from data.records.messages import Conversation, build_conversation, read_turns, take_reasoning
 from data.records.pairs import Replies, is_pair, read_pair
 from data.records.rows import MESSAGES, PROMPTS, RESPONSES, Columns, conversation_of
+from data.records.token_ids import TokenIds, read_token_ids
 
 FIELD_OPTIONS = (
     "--data.text_field, --data.messages_field, or --data.prompt_field with --data.response_field"
@@ -20,15 +21,19 @@ class RecordKind(NamedTuple):
     """What a task trains on."""
 
     name: str
-    read: Callable[[Row, Columns], str | Conversation | Replies]
+    read: Callable[[Row, Columns], str | TokenIds | Conversation | Replies]
     documents: int = 1  # In an example.
 
 
-def read_chat_or_text(row: Row, named: Columns) -> str | Conversation:
+def read_chat_or_text(row: Row, named: Columns) -> str | TokenIds | Conversation:
     if not named.shape and is_pair(row):
         raise UserError(
             f"this is a preference pair; add --task dpo or --task reward, or choose {FIELD_OPTIONS}"
         )
+    # Beside their text, bare ids may be another tokenizer's. Labels say what the text cannot.
+    as_ids = "input_ids" in row and not named.shape
+    if as_ids and (row.find("labels") or not row.find("text", *MESSAGES, *RESPONSES)):
+        return read_token_ids(row)
     found = recognise(row.header, named)
     if found.text:
         return as_text(row.take(found.text), found.text)

@@ -3,18 +3,23 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any, Literal
 
 import xxhash
 
 from config.errors import UserError
 from config.files import is_run_folder
+from config.logs import log
+from data.files.cache_entries import cache_folder, cached
+from data.files.hub import downloaded, fetch, files_by_split, remote_files
+from data.files.remote import File, find_urls
+from data.files.stamps import size_of
 from data.model_hub import HUB_NAME
-from data.records.cache_entries import cache_folder, cached
-from data.records.hub import fetch, files_by_split
 from data.records.readers import FORMATS, format_of, is_arrow_folder, is_running_text
 
 PYTHON_REFERENCE = "python-reference"
@@ -25,14 +30,16 @@ SPLITS = {name: name for name in (*TRAIN_SPLITS, *EVAL_SPLITS)} | {
     **{"holdout": "test", "heldout": "test", "devtest": "test"},
 }
 ONLY_AS_WHOLE_NAME = {"tests": "test", "evals": "eval", "evaluation": "eval"}
+LARGE_BYTES, MANY_FILES = 5 * 10**8, 32
+HINT = "With --data.stream, training starts at once."
 FILLER_WORD = re.compile(r"(data|sets?|split|of|v)+$")
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    files: list[Path]  # And Arrow folders, in the order in which they are read.
-    left_out: dict[Path, str] = field(default_factory=dict)  # With the reason.
+    files: Sequence[File]  # And Arrow folders, in the order in which they are read.
+    left_out: Mapping[Any, str] = field(default_factory=dict)  # Files, each with the reason.
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Selection:
     role: str  # "train" or "eval"
     split: str | None = None
     config: str | None = None
+    reading: Literal["whole", "start", "stream"] = "whole"  # Only a whole one is downloaded.
 
     @property
     def wanted(self) -> tuple[str, ...]:
@@ -60,6 +68,8 @@ class Selection:
 
 def find_source(name: str, selection: Selection) -> Source:
     path, option = Path(name).expanduser(), f"--data.{selection.role}"
+    if "://" in name:
+        return _urls(name, selection)
     if path.is_dir():
         return _folder(path, selection)
     if path.is_file():
@@ -75,6 +85,26 @@ def find_source(name: str, selection: Selection) -> Source:
     if HUB_NAME.fullmatch(name) and not format_of(path):
         return _hub_data(name, selection)
     raise UserError(f"{option} {name} names no data file")
+
+
+def short_names(sources: Sequence[Source]) -> list[str]:
+    """Each one's file or folder name without extensions, with as many folders as set it apart."""
+    paths = [[p for p in s.name.split("?")[0].split("/") if p and "*" not in p] for s in sources]
+    paths = [[*parts[:-1], parts[-1].partition(".")[0] or parts[-1]] for parts in paths]
+    names = []
+    for number, parts in enumerate(paths):
+        others = [other for other in paths if other != parts]
+        depth = next(n for n in count(1) if all(other[-n:] != parts[-n:] for other in others))
+        repeats = paths[:number].count(parts)
+        names.append("/".join(parts[-depth:]) + f"-{repeats + 1}" * bool(repeats))
+    return names
+
+
+def hint_at_streaming(files: Sequence[File]) -> None:
+    if (size := sum(map(size_of, files))) >= LARGE_BYTES:
+        log.warning(
+            "the data has %.1f GB, which is all read before the first step. %s", size / 1e9, HINT
+        )
 
 
 def split_of(path: Path) -> str:
@@ -154,7 +184,7 @@ def _by_split(name: str, root: Path, found: dict[Path, str], selection: Selectio
 
 
 def _one_split(
-    name: str, parts: dict[str, list[Path]], chosen: str, left_out: dict[Path, str]
+    name: str, parts: Mapping[str, Sequence[File]], chosen: str, left_out: dict[Path, str]
 ) -> Source:
     others = {f: f"the {split} split" for split in parts if split != chosen for f in parts[split]}
     return Source(name, parts[chosen], left_out | others)
@@ -181,6 +211,24 @@ def _no_data(path: Path) -> str:
     return "the cache" if path.resolve() == cache_folder().resolve() else ""
 
 
+def _urls(name: str, selection: Selection) -> Source:
+    if selection.split:
+        raise UserError(f"{name} is a URL, so it has no split {selection.split}")
+    found = {file: "" if format_of(file) else "no data format" for file in find_urls(name)}
+    if all(found.values()):
+        raise UserError(
+            f"--data.{selection.role} {name} names no file that ends in one of "
+            f"{', '.join(FORMATS)}; for a folder's files, end it in /*"
+        )
+    root = name.partition("*")[0].rpartition("/")[0]
+    below = {file: Path(str(file).removeprefix(root)) for file in found if not found[file]}
+    tests = [file for file, path in below.items() if split_of(path) in EVAL_SPLITS]
+    if selection.role == "train" and len(tests) < len(below):
+        found |= dict.fromkeys(tests, "named as eval data")
+    files = [file for file, reason in found.items() if not reason]
+    return Source(name, files, {file: reason for file, reason in found.items() if reason})
+
+
 def _hub_data(name: str, selection: Selection) -> Source:
     try:
         urls = files_by_split(name, selection.config)
@@ -190,7 +238,16 @@ def _hub_data(name: str, selection: Selection) -> Source:
             f"--data.{selection.role} {name} is no data file, and could not be read as a hub data "
             f"set (--data.config chooses a configuration): {' '.join(str(error).splitlines()[:2])}"
         ) from error
-    parts = {split: [*map(fetch if split == chosen else Path, urls[split])] for split in urls}
+    parts: dict[str, Sequence[File]] = {split: [*map(Path, urls[split])] for split in urls}
+    at_hand = all(map(downloaded, urls[chosen]))
+    if selection.reading == "stream" or (selection.reading == "start" and not at_hand):
+        parts[chosen] = remote_files(urls[chosen])
+    else:
+        if selection.role == "train" and len(urls[chosen]) >= MANY_FILES and not at_hand:
+            log.warning(
+                "%s has %d files, which are downloaded first. %s", name, len(urls[chosen]), HINT
+            )
+        parts[chosen] = [*map(fetch, urls[chosen])]
     for file in parts[chosen]:
         if not format_of(file):
             raise UserError(f"{name} holds {file.name}, which is not one of {', '.join(FORMATS)}")

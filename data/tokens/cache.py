@@ -4,20 +4,21 @@ import ast
 import inspect
 import json
 import os
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import cache
 from pathlib import Path
 
-import datasets
 import pyarrow as pa
 import tokenizers
 import xxhash
+from datasets.table import MemoryMappedTable, Table
 from more_itertools import constrained_batches
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerFast
 
 from config.logs import log
-from data.records.cache_entries import cached
+from data.files.cache_entries import cached
 from data.records.corpus import Corpus
 from data.tokens.encoding import Encoder
 from data.tokens.lengths import Example, fit_to_length
@@ -35,13 +36,13 @@ SCHEMA = pa.schema({name: TYPES.get(name, pa.int32()) for name in (*Example._fie
 
 def tokenize(
     corpus: Corpus, tokenizer: PreTrainedTokenizerFast, seq_len: int, special_tokens_in_text: bool
-) -> tuple[datasets.Dataset, Tally]:
+) -> tuple[Table, Tally]:
     def write(folder: Path) -> None:
         _write(folder, corpus, Encoder(tokenizer, special_tokens_in_text), seq_len)
 
     entry = cached(_key(corpus, tokenizer, seq_len, special_tokens_in_text), write)
-    dataset = datasets.Dataset.from_file(str(entry / "examples.arrow"))
-    return dataset, Tally.from_json(json.loads((entry / "counts.json").read_bytes()))
+    table = MemoryMappedTable.from_file(str(entry / "examples.arrow"))
+    return table, Tally.from_json(json.loads((entry / "counts.json").read_bytes()))
 
 
 def _key(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, *settings: object) -> str:
@@ -75,14 +76,21 @@ def _write(folder: Path, corpus: Corpus, encoder: Encoder, seq_len: int) -> None
     # A log file gets a line now and then, not a bar.
     style = {"delay": 1} if os.isatty(2) else {"delay": 30, "mininterval": 30, "maxinterval": 60}
     with (
-        closing(encode_all(corpus.items(), encoder, few)) as encoded,
         open(folder / "examples.arrow", "wb") as file,
         pa.ipc.new_stream(file, SCHEMA) as writer,
         tqdm(unit=" tokens", unit_scale=True, leave=False, **style) as progress,
     ):
-        examples = fit_to_length(encoded, seq_len, corpus.max_records, tally)
-        for group in constrained_batches(examples, WRITE_TOKENS, None, lambda e: e.length, False):
-            columns = [*map(list, zip(*group, strict=True)), [example.scored for example in group]]
-            writer.write_batch(pa.record_batch(columns, schema=SCHEMA))
-            progress.update(sum(example.length for example in group))
+        for files in corpus.parts:
+            with closing(encode_all(corpus.items(files), encoder, few)) as encoded:
+                for batch in as_batches(
+                    fit_to_length(encoded, seq_len, corpus.max_records, tally, [])
+                ):
+                    writer.write_batch(batch)
+                    progress.update(int(batch["length"].to_numpy().sum()))
     (folder / "counts.json").write_text(json.dumps(tally.as_json()))
+
+
+def as_batches(examples: Iterable[Example]) -> Iterator[pa.RecordBatch]:
+    for group in constrained_batches(examples, WRITE_TOKENS, None, lambda e: e.length, False):
+        columns = [*map(list, zip(*group, strict=True)), [example.scored for example in group]]
+        yield pa.record_batch(columns, schema=SCHEMA)

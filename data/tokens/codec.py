@@ -31,6 +31,7 @@ class Codec:
         opening = self.backend.encode("a").ids[:1]
         self.bos: list[int] = opening if opening == [tokenizer.bos_token_id] else []
         self.eos: int = tokenizer.eos_token_id
+        self.vocabulary_size = max(self.backend.get_vocab().values()) + 1
         self._stops = (tokenizer.eos_token, *USUAL_STOPS)
 
         added = self.backend.get_added_tokens_decoder()

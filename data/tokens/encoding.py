@@ -11,6 +11,7 @@ from data.records.corpus import Item, Piece
 from data.records.fields import NOTED, Mark, Note
 from data.records.messages import Conversation, Message
 from data.records.pairs import Replies
+from data.records.token_ids import TokenIds
 from data.tokens.chats import ChatWriter
 from data.tokens.codec import Codec, Ids
 
@@ -36,6 +37,8 @@ class Encoder:
         if isinstance(item.content, Piece):
             return Encoded([[self._encode_piece(item.content, marks)]], marks)
         try:
+            if isinstance(item.content, TokenIds):
+                return Encoded(self._checked(item.content), marks)
             if isinstance(item.content, Replies):
                 return Encoded([self._encode_side(s, marks) for s in item.content.sides], marks)
             written = self.chats.write(item.content, marks)
@@ -48,6 +51,15 @@ class Encoder:
 
     def chat_prompt(self, messages: list[Message], thinking: bool = True) -> list[int]:
         return self.codec.encode([self.chats.prompt(messages, thinking)], [""])[0].tolist()
+
+    def _checked(self, record: TokenIds) -> list[list[Ids]]:
+        ids, size = record.ids, self.codec.vocabulary_size
+        for unknown in ids[(ids < 0) | (ids >= size)][:1]:
+            raise UserError(
+                f"input_ids has {unknown}, but the tokenizer's ids run from 0 to {size - 1}; "
+                "give the --data.tokenizer that made them"
+            )
+        return [] if record.spans == [] else [np.split(ids.astype(np.int32), record.spans or [])]
 
     def _encode_side(self, side: Conversation | list[str], marks: set[Mark]) -> list[Ids]:
         if isinstance(side, list):

@@ -35,10 +35,18 @@ class Example(NamedTuple):
 
 
 def fit_to_length(
-    encoded: Iterable[tuple[Item, Encoded]], seq_len: int, limit: int | None, tally: Tally
+    encoded: Iterable[tuple[Item, Encoded]],
+    seq_len: int,
+    limit: int | None,
+    tally: Tally,
+    unfinished: list[int],
 ) -> Iterator[Example]:
-    """Cut text into windows and chats to `seq_len`, for at most `limit` records."""
-    carried, opens, counts, marked = np.zeros(0, np.int32), True, tally.totals, set[Mark]()
+    """Cut text into windows and chats to `seq_len`, for at most `limit` more records.
+
+    `unfinished` has the ids of a running text that fill no window yet: before, and again after.
+    """
+    carried, opens, counts, marked = np.array(unfinished, np.int32), True, tally.totals, set[Mark]()
+    limit = limit and limit + counts["records"]
     for item, (sequences, marks) in encoded:
         place = "" if item.digest is None else item.where.rpartition(", ")[2]
         tally.add((item.marks | marks) - marked, item.file, place)
@@ -47,10 +55,9 @@ def fit_to_length(
             rejected_at = sum(map(len, sequences[0])) if len(sequences) > 1 else 0
             label = item.content.label
             parts, ends = _join_sides(sequences, seq_len, counts), True
-        elif isinstance(item.content, Piece):
-            text = np.concatenate([carried, sequences[0][0]])
-            parts, carried = _windows(text, seq_len, item.content)
-            ends = item.content.last
+        elif item.is_text:
+            ends = not isinstance(item.content, Piece) or item.content.last
+            parts, carried = _windows(np.concatenate([carried, sequences[0][0]]), seq_len, ends)
         else:
             cuts = (_cut(segments, seq_len, counts) for segments in sequences)
             parts, ends = [cut for cut in cuts if cut], True
@@ -71,13 +78,14 @@ def fit_to_length(
         counts["records"] += ends and item.digest is not None
         if counts["records"] == limit:
             return
+    unfinished[:] = carried.tolist()
 
 
-def _windows(ids: Ids, seq_len: int, piece: Piece) -> tuple[list[tuple[Ids, list[int]]], Ids]:
+def _windows(ids: Ids, seq_len: int, last: bool) -> tuple[list[tuple[Ids, list[int]]], Ids]:
     """Windows in which each token but the text's first is a target once, and the ids left over."""
-    starts = range(0, len(ids) - (1 if piece.last else seq_len), seq_len)
+    starts = range(0, len(ids) - (1 if last else seq_len), seq_len)
     windows = [ids[start : start + seq_len + 1] for start in starts]
-    left = ids[:0] if piece.last else ids[len(starts) * seq_len :]
+    left = ids[:0] if last else ids[len(starts) * seq_len :]
     return [(window, [1, len(window)]) for window in windows], left
 
 

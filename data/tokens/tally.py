@@ -29,6 +29,13 @@ class Tally:
             first = known.get(mark) or Seen(0, file, place)
             known[mark] = Seen(first.records + 1, first.file, first.place)
 
+    def update(self, other: "Tally") -> None:
+        """Add that of other files."""
+        longest = max(self.totals["longest"], other.totals["longest"])
+        self.totals.update(other.totals)
+        self.totals["longest"] = longest
+        self.marks |= other.marks
+
     def of(self, files: Collection[int] | None = None) -> dict[Mark, Seen]:
         """Summed over some files, or over all."""
         summed: dict[Mark, Seen] = {}

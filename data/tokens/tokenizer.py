@@ -10,11 +10,12 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from config.errors import UserError, first_line
 from config.logs import log
+from data.files.cache_entries import cached
 from data.model_hub import HUB_NAME, hub_file
-from data.records.cache_entries import cached
 from data.records.corpus import Corpus, Piece
 from data.records.messages import Conversation
 from data.records.pairs import Replies
+from data.records.token_ids import TokenIds
 
 BOS, EOS = "<s>", "</s>"
 BPE_SAMPLE_CHARS = 200_000_000
@@ -114,7 +115,8 @@ def _trained_bpe(name: str, size: int, corpus: Corpus | None) -> Tokenizer:
         backend = _byte_level(models.BPE(), split_words=True)
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         trainer = BpeTrainer(vocab_size=size - 2, initial_alphabet=alphabet, show_progress=False)
-        backend.train_from_iterator(_sample(corpus), trainer)
+        texts = (text for files in corpus.parts for text in _sample(corpus, files))
+        backend.train_from_iterator(texts, trainer)
         (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
 
     entry = cached(f"bpe-{size}-{corpus.content_hash}", write)
@@ -124,16 +126,18 @@ def _trained_bpe(name: str, size: int, corpus: Corpus | None) -> Tokenizer:
     return backend
 
 
-def _sample(corpus: Corpus) -> Iterator[str]:
+def _sample(corpus: Corpus, files: range) -> Iterator[str]:
     seen = 0
-    for item in corpus.items():
+    for item in corpus.items(files):
         content = item.content
+        if isinstance(content, TokenIds):
+            raise UserError(f"{item.where} has ids; give the --data.tokenizer that made them")
         for part in content.sides if isinstance(content, Replies) else [content]:
             if isinstance(part, Conversation):
                 yield from (message["content"] for message in part.messages)
             else:
                 yield part.text if isinstance(part, Piece) else "".join(part)
-        if (seen := seen + item.characters) > BPE_SAMPLE_CHARS:
+        if (seen := seen + item.characters) > BPE_SAMPLE_CHARS / len(corpus.parts):
             return
 
 

@@ -50,4 +50,4 @@ def _of_the_run(checkpoint: Checkpoint, tasks: dict[str, str]) -> dict[str, str]
 
 def _is_on_the_hub(name: str) -> bool:
     """A run stores each local path as an absolute one."""
-    return not os.path.isabs(name) and not any(sign in name for sign in "*?[~")
+    return not os.path.isabs(name) and not any(sign in name for sign in "*?[~:")

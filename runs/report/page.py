@@ -11,7 +11,7 @@ from jinja2 import Environment
 from config.errors import UserError
 from config.files import RUN_FILE, replace_file
 from runs.checkpoint import Checkpoint, best_of
-from runs.metrics import Metrics, read_metrics
+from runs.metrics import Metrics, losses_by_source, read_metrics
 from runs.report import charts
 from runs.report.charts import Chart, Marker
 from runs.run_file import read_run_file
@@ -74,9 +74,11 @@ def write_report(folders: list[Path], target: Path) -> None:
     folders = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     common = Path(os.path.commonpath([folder.parent for folder in folders]))
     runs = [Run.read(folder, str(folder.relative_to(common))) for folder in folders]
-    others = [Chart(title) for title in CURVES.values()]
+    names = dict.fromkeys(n for run in runs for line in run.lines for n in losses_by_source(line))
+    titles = {f"eval_loss/{name}": f"Eval loss of {name}" for name in names} | CURVES
+    others = [Chart(title) for title in titles.values()]
     for index, run in enumerate(runs):
-        for chart, key in zip(others, CURVES, strict=True):
+        for chart, key in zip(others, titles, strict=True):
             chart.add(run.curve(key), index)
 
     keys = dict.fromkeys(key for run in runs for key in run.record["settings"])

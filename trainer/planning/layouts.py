@@ -9,7 +9,6 @@ from config.arguments import RunArguments
 from config.deepspeed_file import DeepSpeedFile
 from config.errors import UserError
 from data.examples import Indices
-from runs.state import Layout
 from trainer.planning.memory import MemoryEstimate, Setup
 
 # More tokens than this in one micro-batch make it no faster.
@@ -54,7 +53,7 @@ def fit(args: RunArguments, estimate: MemoryEstimate, setup: Setup, memory: int)
 
 
 def choose_stage(
-    setups: dict[str, Setup], estimate: MemoryEstimate, memory: int, earlier: Layout | None
+    setups: dict[str, Setup], estimate: MemoryEstimate, memory: int, earlier: object
 ) -> str:
     """Of each stage's best set-up: the one that the run had, if it fits, or else the cheapest."""
     fitting = [name for name, setup in setups.items() if fits(estimate, setup, memory)]

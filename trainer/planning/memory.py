@@ -82,7 +82,7 @@ class MemoryEstimate:
     optimizer: str
 
     def flops(self) -> float:
-        lengths, scored, _ = self.sizes
+        lengths, scored, *_ = self.sizes
         each = Arithmetic(self.model.skeleton, self.model.trained).flops(lengths, scored)
         return each / len(lengths) * self.steps * self.batch_size
 

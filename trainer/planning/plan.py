@@ -1,17 +1,17 @@
 """The values that a run computes for itself. Each is computed here, once."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from config.arguments import RunArguments
 from config.deepspeed_file import DeepSpeedFile
-from config.defaults import AUTO, Rates, default_rates
+from config.defaults import AUTO, NO_HISTORY, History, Rates, default_eval_every, default_rates
 from config.logs import log
 from data.splits import Sizes
 from model.build import ModelSpec
 from parallel.splitting import check_degrees
-from runs.state import RunRecord
 from trainer.planning.hardware import Machine
 from trainer.planning.layouts import STAGES, choose_stage, fit, fits, shortfalls
 from trainer.planning.memory import MemoryEstimate, Setup
@@ -23,6 +23,7 @@ KEPT = ("train.micro_batch_size", "model.activation_checkpointing")
 class Plan:
     rates: Rates
     steps_per_epoch: int
+    origin: Sequence[float]  # The step and the epoch from which that holds.
     log_every: int
     eval_every: int
     setup: Setup  # The layout, the micro-batch size, recomputing and compiling.
@@ -49,15 +50,14 @@ def make_plan(
     model: ModelSpec,
     sizes: Sizes,
     machine: Machine,
-    earlier: RunRecord | None = None,
+    history: History = NO_HISTORY,
 ) -> Plan:
     train, parallel = args.train, args.parallel
     check_degrees(parallel, model.config, machine.ranks)
-    per_epoch = math.ceil(len(sizes.lengths) / train.batch_size)
-    rates = default_rates(args, per_epoch, model.config.dim)
+    per_epoch = math.ceil(sizes.examples / train.batch_size)
+    rates = default_rates(args, per_epoch, model.config.dim, history)
     log_every = train.log_every or min(max(rates.steps // 100, 1), 10)
-    usual = min(max(rates.steps // 10, 50), 1000)
-    eval_every = usual if train.eval_every is None else train.eval_every
+    eval_every = default_eval_every(args, rates.steps, history)
 
     precision, memory = machine.precision(train.precision), machine.memory
     estimate = MemoryEstimate(model, sizes, rates.steps, train.batch_size, args.optim.name)
@@ -66,14 +66,14 @@ def make_plan(
         zero, degrees = file.zero if file else None, (parallel.tensor, parallel.sequence)
         setup = Setup(machine.ranks, machine.device, precision, zero, *degrees)
         kept = {}
-        if earlier and earlier.layout == setup.layout:  # Then a resume is bit-identical.
-            kept = {key: earlier.settings[key] for key in KEPT if args.settings()[key] is None}
+        if history.layout == setup.layout:  # Then a resume is bit-identical.
+            kept = {key: history.settings[key] for key in KEPT if args.settings()[key] is None}
         return fit(args.with_settings(kept), estimate, replace(setup, half_sums=half_sums), memory)
 
     name = args.deepspeed_config
     if name == AUTO:
         setups = {stage: setup_with(DeepSpeedFile(stage)) for stage in STAGES}
-        name = choose_stage(setups, estimate, memory, earlier.layout if earlier else None)
+        name = choose_stage(setups, estimate, memory, history.layout)
     deepspeed = DeepSpeedFile(name) if name else None
     setup = setup_with(deepspeed, half_sums=bool(deepspeed and deepspeed.sums in ("bf16", "fp16")))
     if deepspeed and not deepspeed.sums and not fits(estimate, setup, memory):
@@ -83,4 +83,6 @@ def make_plan(
             setup = leaner
     for note in shortfalls(estimate, setup, memory):
         log.warning("%s", note)
-    return Plan(rates, per_epoch, log_every, eval_every, setup, deepspeed, machine, estimate)
+    return Plan(
+        rates, per_epoch, history.origin, log_every, eval_every, setup, deepspeed, machine, estimate
+    )

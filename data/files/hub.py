@@ -4,6 +4,7 @@ import json
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -13,7 +14,8 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from config.errors import UserError, first_line
 from config.files import replace_file
 from config.logs import log
-from data.records.cache_entries import cache_folder
+from data.files.cache_entries import cache_folder
+from data.files.remote import File, file_system, look_up, retried
 
 URL = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>\w+)/(?P<filename>.+)")
 
@@ -40,15 +42,25 @@ def files_by_split(name: str, config: str | None) -> dict[str, list[str]]:
     return splits
 
 
-def fetch(url: str) -> Path:
-    if os.path.exists(url):
-        return Path(url)
+def downloaded(url: str) -> Path | None:
     found = URL.fullmatch(url)
-    local = found and try_to_load_from_cache(repo_type="dataset", **found.groupdict())
+    local = try_to_load_from_cache(repo_type="dataset", **found.groupdict()) if found else url
+    return Path(local) if isinstance(local, str) and os.path.exists(local) else None
+
+
+def fetch(url: str) -> Path:
     try:
-        return Path(local if isinstance(local, str) else datasets.DownloadManager().download(url))
+        return downloaded(url) or Path(datasets.DownloadManager().download(url))
     except OSError as error:
         raise UserError(f"{url} could not be fetched: {first_line(error)}") from error
+
+
+def remote_files(urls: list[str]) -> list[File]:
+    """Nothing is downloaded, and the hub is asked once for each folder."""
+    for folder in dict.fromkeys(url.rpartition("/")[0] for url in urls if URL.fullmatch(url)):
+        system, path = file_system(folder)
+        retried(folder, partial(system.ls, path))
+    return [Path(url) if os.path.exists(url) else look_up(url) for url in urls]
 
 
 def _listed(name: str, config: str | None) -> dict[str, list[str]]:

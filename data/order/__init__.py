@@ -1,0 +1,1 @@
+"""Which examples each step gets. That depends on the seed, and on no layout."""
