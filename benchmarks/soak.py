@@ -19,15 +19,18 @@ import psutil
 
 TRAIN = str(Path(__file__).parent.parent / "train.py")
 RUN = (
-    "--data.train python-reference --data.max_examples 200 --data.seq_len 32 --model.dim 64 "
-    "--model.n_layers 2 --train.log_every 1 --train.eval_every 3 --train.save_every 2 "
-    "--train.precision fp32"
+    "--data.seq_len 32 --model.dim 64 --model.n_layers 2 --train.precision fp32 "
+    "--train.log_every 1 --train.eval_every 3 --train.save_every 2"
 )
+CACHED = "--data.train python-reference --data.max_examples 200"
+STREAM = "--data.train python-reference python-reference --data.weights 2 1 --data.stream"
 STEPS_PER_KILL = 8  # More than one life gets through, so that the run outlasts the kills.
 
 
 def command(path: str, folder: Path, steps: int) -> list[str]:
-    flags = [TRAIN, *RUN.split(), "--train.max_steps", str(steps), "--output_dir", str(folder)]
+    path, _, streamed = path.partition("-")
+    flags = [TRAIN, *RUN.split(), *(STREAM if streamed else CACHED).split()]
+    flags += ["--train.max_steps", str(steps), "--output_dir", str(folder)]
     if path == "plain":
         return [sys.executable, *flags]
     with socket.socket() as probe:
@@ -90,7 +93,9 @@ def soak(path: str, kills: int, root: Path, rng: random.Random) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="shared out among the paths")
-    parser.add_argument("--paths", nargs="+", default=["plain", "zero2"])
+    parser.add_argument(
+        "--paths", nargs="+", default=["plain", "zero2", "plain-stream", "zero2-stream"]
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="default: a new temporary one")
     args = parser.parse_args()

@@ -10,6 +10,7 @@ from rich.text import Text
 from tokenizers import Tokenizer
 
 from config.arguments import RunArguments
+from config.checks import check_data
 from config.logs import log
 from config.verbs import InspectArguments
 from data.examples import Examples
@@ -25,6 +26,7 @@ LABELLED = {None: "", True: "; labelled good", False: "; labelled bad"}
 
 
 def run(args: RunArguments, own: InspectArguments) -> None:
+    check_data(args)
     kind = TASKS[args.task].records if "task" in args.given else None
     source = open_source(args.model) if args.model.source else None
     vocabulary, splits = load_data(args, kind, source)

@@ -49,6 +49,7 @@ def check_shape(model: ModelArguments) -> None:
 def check_training(args: RunArguments) -> None:
     train, optim = args.train, args.optim
     _check_methods(args)
+    check_data(args)
     if optim.schedule == "noam" and optim.warmup_steps == 0:
         raise UserError(
             "--optim.warmup_steps is 0, but the noam schedule needs 1 or more; "
@@ -82,7 +83,7 @@ def check_training(args: RunArguments) -> None:
 
 def check_data(args: RunArguments) -> None:
     weights, sources = args.data.weights, args.data.train or []
-    if weights is not None and len(weights) != len(sources):
+    if weights is not None and sources and len(weights) != len(sources):
         raise UserError(
             f"--data.weights has {len(weights)} numbers, but --data.train has {len(sources)} "
             "sources. A folder is one source, and so is a glob in quotes"

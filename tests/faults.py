@@ -89,11 +89,38 @@ def recompile_limit(rank):
 
 
 @contextmanager
+def small_windows():
+    """A tiny stream has many windows, and each shard many chunks and blocks."""
+    with (
+        patch.multiple("data.order.windows", WINDOW_CHARS=600, OPEN_SHARDS=3, FEWEST_OPEN=2),
+        patch("data.files.text.BLOCK_BYTES", 101),
+        patch("data.records.corpus.PIECE_CHARS", 50),
+    ):
+        yield
+
+
+@contextmanager
+def steps_seen():
+    """The texts of each step's examples, under the bytes tokenizer."""
+    seen, original = [], SFTrainer.train_step
+
+    def train_step(trainer, step):
+        seen.append(
+            [bytes(e.ids[e.ids < 256].tolist()).decode(errors="replace") for e in step.examples]
+        )
+        return original(trainer, step)
+
+    with patch.object(SFTrainer, "train_step", train_step):
+        yield seen
+
+
+@contextmanager
 def as_if_large(*fault):
     """A tiny model is shared out, and its files hashed in many blocks, as a large one's are."""
     with (
         patch("model.formats.tensors.LEAST_SHARE", 1),
         patch("data.checksums.BLOCK_BYTES", 30_000),
+        small_windows(),
         globals()[fault[0]](*fault[1:]) if fault else nullcontext(),
     ):
         yield

@@ -12,10 +12,11 @@ import sys
 import time
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib.util import find_spec
-from itertools import cycle
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -150,6 +151,26 @@ def data_for(flags, folder, chats):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def documents(name, count):
+    """Texts that start with their name and number."""
+    rng = random.Random(name)
+    return [
+        f"{name}-{n} é " + " ".join(rng.choices(WORDS, k=rng.randint(1, 6))) for n in range(count)
+    ]
+
+
+def write_shards(folder, count, shards, suffix=".jsonl.zst"):
+    """Documents named after the folder, in shards of uneven size."""
+    folder.mkdir(parents=True, exist_ok=True)
+    texts = documents(folder.name, count)
+    ends = [round(count * (number / shards) ** 1.3) for number in range(shards + 1)]
+    for number, (start, end) in enumerate(pairwise(ends)):
+        lines = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts[start:end])
+        with pyarrow.output_stream(folder / f"{number:02}{suffix}") as file:
+            file.write("".join(lines).encode())
+    return folder
 
 
 def write_table(path, records, delimiter=","):

@@ -33,6 +33,8 @@ METHODS = {
     "released": ("--freeze.all_but_last 1 --freeze.until_step 1", "tied"),
     "lora": ("--lora.rank 4", "adapter"),
     "lora-tokens": ("--lora.rank 4 --data.add_tokens cat", "adapter"),
+    "stream": ("--data.stream", "tied"),
+    "mixture": ("--data.stream --data.weights 2 1", "untied"),
     "reward": ("--task reward", "reward"),
     "dpo": ("--task dpo", "tied"),
     "kto": ("--task kto", "untied"),
@@ -135,7 +137,13 @@ def command(root, mix, name):
     data = write_jsonl(root / f"{name}.jsonl", rows)
     return words(
         "train --train.max_steps 3 --train.log_every 1 --data.eval_fraction 0 --optim.lr 1e-5",
-        *(flags, "--model.source", root / source, "--data.train", data),
+        *(
+            flags,
+            "--model.source",
+            root / source,
+            "--data.train",
+            *[data] * (1 + ("weights" in flags)),
+        ),
         *("--train.batch_size", mix.batch, "--output_dir", root / name),
     )
 

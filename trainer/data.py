@@ -6,7 +6,6 @@ import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from config.arguments import RunArguments
-from config.checks import check_data
 from config.defaults import default_seq_len
 from config.errors import UserError
 from data.examples import Examples
@@ -31,7 +30,6 @@ def load_data(
 ) -> tuple[Vocabulary, Splits]:
     """A `run` that is under way keeps its tokenizer and its split."""
     data, start = args.data, run and run.checkpoints.start
-    check_data(args)
     corpus, eval_corpus = find_corpora(data, kind)
     if not corpus:
         raise UserError("--data.train is missing: name a file, a folder or a hub data set")

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from config.arguments import RunArguments, TrainArguments
+from config.checks import check_data
 from config.defaults import default_seq_len
 from config.errors import UserError
 from config.logs import log
@@ -52,6 +53,7 @@ def open_examples(
     args: RunArguments, source: ModelSource, kind: RecordKind | None, seq_len: int | None
 ) -> tuple[Examples, PreTrainedTokenizerFast]:
     """The --data.eval, or else what is held out of the --data.train."""
+    check_data(args)
     data, config = args.data, source.config
     train, named = find_corpora(data, kind)
     if named and not train:  # With no training data, the limit can only mean the eval data.

@@ -75,8 +75,9 @@ class ChunkReader:
 
     def _tokenize(self, chunk: Chunk) -> Tokenized:
         mark, items = self._open.pop(chunk.file, (None, None))
+        if not (items and isinstance(self.corpus.files[chunk.file], RemoteFile)):
+            self._check_unchanged(chunk.file)  # A server is asked only once.
         if not (mark and items and mark == chunk.start):
-            self._check_unchanged(chunk.file)
             mark = deepcopy(chunk.start)
             items = self.corpus.read(chunk.file, mark)
 
