@@ -99,6 +99,9 @@ class DataArguments:
         "model; for text 1024, or the source's context if that is shorter.",
         least=2,
     )
+    shift_windows: bool = branched(
+        False, "Cut text files at other places in each epoch, so that less is learnt by heart."
+    )
     max_examples: int | None = judged(
         None,
         "Read only the first N training records (windows, in a text file); "

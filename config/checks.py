@@ -90,6 +90,8 @@ def check_data(args: RunArguments) -> None:
         )
     if weights and not any(weights):
         raise UserError("--data.weights are all 0")
+    if args.data.stream and args.data.shift_windows:
+        raise UserError("--data.shift_windows is for cached text, so it cannot take --data.stream")
     if args.data.stream and args.task in WITH_REFERENCE:
         raise UserError(
             f"--task {args.task} measures its reference on all of the data first, "

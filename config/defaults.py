@@ -38,9 +38,10 @@ class History(NamedTuple):
     steps: int
     step: int  # At which it is taken up.
     origin: Sequence[float]  # A step and its epoch. Since then, steps have had today's size.
+    is_new_branch: bool
 
 
-NO_HISTORY = History({}, (), None, 0, 0, (0, 0.0))
+NO_HISTORY = History({}, (), None, 0, 0, (0, 0.0), False)
 
 
 def with_shape(model: ModelArguments) -> ModelArguments:
@@ -136,13 +137,17 @@ def _usual_peak(args: RunArguments, dim: int) -> float:
 def _usual_decay(args: RunArguments, steps: int, history: History) -> int | None:
     if args.optim.schedule != "wsd" and not _has_default_schedule(args):
         return None
-    if history.settings.get("optim.schedule") == args.optim.schedule:
-        had = history.settings["optim.decay_steps"]
-        if not had or (steps == history.steps and "optim.decay_steps" not in history.given):
+    old, fifth = history.settings, max(steps // 5, 1)
+    had = old.get("optim.decay_steps")
+    if old.get("optim.schedule") == args.optim.schedule:
+        if steps == history.steps and "optim.decay_steps" not in history.given:
             return had
-    # A branch that cuts a run short cools down from the rate at which it finds it.
-    left = steps - history.step if steps < history.steps else steps
-    return max(min(steps // 5, left), 1)
+        if not (had or (history.is_new_branch and steps < history.steps)):  # The bare curve.
+            return None
+    # A late branch cools down from the rate at which it finds the run, unless that has begun to.
+    if history.is_new_branch and history.step <= history.steps - (had or 0):
+        return max(min(fifth, steps - history.step), 1)
+    return fifth
 
 
 def _has_default_schedule(args: RunArguments) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from config.arguments import OPTIONS, RunArguments, options
+from config.arguments import RunArguments, options
 from config.checks import check_limits, check_training
 from config.deepspeed_file import DeepSpeedFile
 from config.defaults import AUTO, with_defaults
@@ -66,12 +66,8 @@ def parse_arguments(
     if file and is_run_folder(folder := Path(file).expanduser().resolve().parent):
         if verb:
             values["model.source"] = str(folder)  # Not what the run started from.
-        recorded, chosen = _recorded(folder)
-        if values.get("output_dir") in (None, recorded.get("output_dir")):  # Unless it was edited.
+        if values.get("output_dir") in (None, _recorded_place(folder)):  # Unless it was edited.
             values["output_dir"] = str(folder)  # The run may have been moved or copied.
-        if flags.keys() & {"train.max_steps", "train.epochs", "optim.schedule"}:
-            computed = {"optim.decay_steps", "optim.schedule"} - chosen  # For the old length.
-            values = {k: v for k, v in values.items() if k not in computed or v != recorded[k]}
     if "train.epochs" in flags:
         values.pop("train.max_steps", None)  # It would override the flag.
     for key, value in (values | flags).items():
@@ -148,6 +144,11 @@ def _read_file(name: str, known: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(tree := loader.get_single_node(), yaml.MappingNode):
             raise UserError("it must hold options and values, such as 'seed: 1'")
         nodes = without_repeats(_options_in(tree, loader, known))
+        # A run's config.yaml lists values that followed from others. Unless edited, they do again.
+        for key in [key for key in nodes if key.startswith("computed.")]:
+            was, name = nodes.pop(key).value, key.removeprefix("computed.")
+            if name in nodes and nodes[name].value == was:
+                del nodes[name]
         for key in nodes.keys() - known.keys():
             raise UserError(_unknown(key, known))
         return {key: _value(key, node, loader, known[key][1].type) for key, node in nodes.items()}
@@ -181,12 +182,10 @@ def _value(key: str, node: yaml.Node, loader: yaml.SafeLoader, hint: Any) -> Any
     return texts if hint == LISTS else texts[0]
 
 
-def _recorded(run: Path) -> tuple[dict[str, Any], set[str]]:
-    """A run's settings, and those of them that were chosen for it."""
+def _recorded_place(run: Path) -> str | None:
     with suppress(OSError, ValueError, KeyError):
-        record = json.loads((run / RUN_FILE).read_bytes())
-        return record["settings"], set(record.get("given", OPTIONS))
-    return {}, set(OPTIONS)
+        return json.loads((run / RUN_FILE).read_bytes())["settings"]["output_dir"]
+    return None
 
 
 def _typed(key: str, hint: Any, value: Any, from_flag: bool) -> Any:

@@ -38,6 +38,18 @@ class Examples:
     def take(self, indices: Iterable[int] | None = None) -> list[Example]:
         return [self[index] for index in (range(len(self)) if indices is None else indices)]
 
+    def shifted(self, index: int, by: int) -> Example:
+        """A window of a text file, so many tokens on. The last one only gets shorter."""
+        window = self[index]
+        if not window.running_text or len(window.ids) < by + 2:
+            return window
+        ids, full = window.ids[by:], len(window.ids) - 1
+        if index + 1 < len(self) and self.rows[index + 1] == self.rows[index] + 1:
+            following = self[index + 1]
+            if following.file == window.file:
+                ids = np.concatenate([ids, following.ids[1 : by + 1]])
+        return window._replace(ids=ids, length=min(len(ids), full), spans=[1, len(ids)])
+
     def column(self, name: str) -> NDArray[Any]:
         return self.table.column(name).to_numpy()[self.rows]
 
@@ -89,9 +101,14 @@ class Examples:
         parts = np.split(self.column("checksum"), ends)
         return numbered([xxhash.xxh3_128_hexdigest(part.tobytes()) for part in parts])
 
-    def keys(self) -> Indices:
-        """Equal for copies of an example, wherever they are read."""
-        return ((self.column("digest") + self.column("checksum")) >> 1).astype(np.int64)
+    def keys(self) -> tuple[Indices, Indices]:
+        """Of each one's record, and of itself. They are equal for copies, wherever those are."""
+        record, own = self.column("digest"), self.column("digest") + self.column("checksum")
+        return (record >> 1).astype(np.int64), (own >> 1).astype(np.int64)
+
+    def are_among(self, keys: Indices) -> NDArray[np.bool_]:
+        records, own = self.keys()
+        return np.isin(records, keys) | np.isin(own, keys)
 
     def record_digests(self) -> NDArray[np.uint64]:
         return self.column("digest")[self.column("opens_record")]

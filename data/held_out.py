@@ -64,12 +64,16 @@ def _ranks(group: Indices, key: NDArray[np.uint64]) -> tuple[Indices, Indices]:
 
 def keeping_earlier(examples: Examples, chosen: Indices, earlier: Mapping[str, Indices]) -> Indices:
     """At a branch, an unchanged source holds out what it did. `earlier` counts within each."""
-    sources = examples.source_numbers
+    sources, digests = examples.source_numbers, examples.column("digest")
+    held, is_old = np.isin(examples.rows, chosen), np.zeros(len(examples), bool)
     for number, fingerprint in enumerate(examples.source_fingerprints()):
         if fingerprint in earlier:
-            own = sources.searchsorted(number) + earlier[fingerprint]
-            chosen = np.union1d(chosen[sources[chosen] != number], own)
-    return chosen
+            start, end = sources.searchsorted([number, number + 1])
+            held[start:end], is_old[start:end] = False, True
+            held[start + earlier[fingerprint]] = True
+    # A new source's copy of an old record falls on the side of that.
+    trained, kept = (np.isin(digests, digests[is_old & side]) for side in (~held, held))
+    return examples.rows[np.where(is_old, held, (held | kept) & ~trained)]
 
 
 def choose_in_stream(
@@ -77,15 +81,14 @@ def choose_in_stream(
 ) -> Indices:
     """Keys from the sample: as many of each source, but at most its share, and half of its sample.
 
-    The `earlier` keys stay, and a source that has some of them gives no more.
+    A source that has some of the `earlier` keys gives no more.
     """
-    share, each = (
-        USUAL_FRACTION if fraction is None else fraction,
-        max(scored // len(stream.counts), 1),
-    )
-    keys = [earlier]
+    share = USUAL_FRACTION if fraction is None else fraction
+    keys, each = [earlier], max(scored // len(stream.counts), 1)
     for own, count in zip(sample.by_source(), stream.counts, strict=True):
-        if share and len(own) > 1 and not np.isin(own.keys(), earlier).any():
+        if share and len(own) > 1 and not own.are_among(earlier).any():
             rows = choose_held_out(own, min(min(share * count, each) / len(own), 0.5), each)
-            keys.append(own.split_off(rows)[1].keys())
+            (trained, _), (records, windows) = (part.keys() for part in own.split_off(rows))
+            # A whole record's key holds under any length limit.
+            keys.append(np.where(np.isin(records, trained), windows, records))
     return np.unique(np.concatenate(keys))

@@ -51,6 +51,7 @@ class Splits:
     most_evaluated: int
     weights: list[float] | None = None
     stream: Stream | None = None
+    shifts_windows: bool = False
 
     @property
     def is_held_out(self) -> bool:

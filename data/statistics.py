@@ -110,6 +110,8 @@ def cautions(splits: Splits) -> list[str]:
             "the text spells special tokens, which are read as plain text; "
             "if they are meant as tokens, add --data.special_tokens_in_text"
         )
+    if splits.shifts_windows and not train.column("running_text").any():
+        notes.append("--data.shift_windows has no effect, since --data.train has no text file")
     seen = {name for _, field in marks for name in (field, field.rpartition("[].")[2])}
     for name in (name for name in train.corpus.columns.ignored if name not in seen):
         notes.append(f"--data.ignore_fields has {name}, but no training record has such a field")

@@ -9,6 +9,7 @@ import xxhash
 from datasets.table import InMemoryTable
 
 from config.errors import UserError
+from data.checksums import Team
 from data.examples import Examples, Indices
 from data.files.stamps import size_of, stamps_of, told_apart
 from data.files.text import Bookmark
@@ -18,7 +19,7 @@ from data.tokens.chunks import Chunk, ChunkReader, Tokenized
 from data.tokens.encoding import Encoder
 from data.tokens.tally import Tally
 
-SAMPLE_CHARS, CHARS_AN_EXAMPLE, SAMPLED_SHARDS = 2**20, 2**12, 4
+SAMPLE_CHARS, CHARS_AN_EXAMPLE, SAMPLED_SHARDS = 2**19, 2**12, 4
 # A source within these is read whole, so that its examples are counted exactly.
 SMALL_BYTES, SMALL_SHARDS, SMALL_CHARS = 2**21, 256, 2**24
 
@@ -30,28 +31,38 @@ class Stream:
     sizes: list[int]  # Each file's bytes.
     counts: list[int]  # Each source's examples.
     is_counted: bool  # Or they are estimated.
+    sample: int  # The characters that were read of each source, unless it was small.
     held_out: Indices  # The keys of examples that are never trained on.
 
+    def shards_of(self, source: int) -> set[int]:
+        return {self.shards[number] for number in self.reader.corpus.file_numbers[source]}
+
+    def shared_among(self, team: Team | None) -> "Stream":
+        return replace(self, reader=replace(self.reader, team=team))
+
     def fingerprints(self) -> list[str]:
-        own = (sorted(self.shards[n] for n in files) for files in self.reader.corpus.file_numbers)
+        own = (sorted(self.shards_of(source)) for source in range(len(self.counts)))
         return [xxhash.xxh3_128_hexdigest(repr(shards).encode()) for shards in own]
 
     def without(self, sample: Examples, keys: Indices) -> "Stream":
-        held = sample.source_numbers[np.isin(sample.keys(), keys)]
+        held = sample.source_numbers[sample.are_among(keys)]
         counts = self.counts - np.bincount(held, minlength=len(self.counts))
         return replace(self, counts=counts.tolist(), held_out=keys)
 
 
 def open_stream(
-    corpus: Corpus, encoder: Encoder, seq_len: int, wanted: int
+    corpus: Corpus, encoder: Encoder, seq_len: int, wanted: int, least: int
 ) -> tuple[Stream, Examples]:
-    """And its sample, which is large enough to hold out `wanted` examples. No seed changes it."""
+    """And its sample, which is large enough to hold out `wanted` examples. No seed changes it.
+
+    A branch reads at `least` as much as its run did, to find the same held-out examples.
+    """
     stamps, sizes = stamps_of(corpus.files), list(map(size_of, corpus.files))
     for file, size in zip(corpus.files, sizes, strict=True):
         if not (size or is_running_text(file)):
             raise UserError(f"{file} is empty; remove it, or leave it out")
     shards, reader = told_apart(stamps), ChunkReader(corpus, stamps, encoder, seq_len)
-    each = max(SAMPLE_CHARS, CHARS_AN_EXAMPLE * wanted) // len(corpus.sources)
+    each = max(SAMPLE_CHARS, CHARS_AN_EXAMPLE * wanted // len(corpus.sources), least)
     tally, tables, counts, is_counted = Tally(), [], [], True
     for files in corpus.file_numbers:
         size, chosen = sum(sizes[n] for n in files), sorted(files, key=shards.__getitem__)
@@ -71,7 +82,7 @@ def open_stream(
             tally.update(part.tally)
     table = InMemoryTable(pa.concat_tables(tables))
     sample = Examples(table, np.arange(len(table)), corpus, tally)
-    return Stream(reader, shards, sizes, counts, is_counted, np.zeros(0, np.int64)), sample
+    return Stream(reader, shards, sizes, counts, is_counted, each, np.zeros(0, np.int64)), sample
 
 
 def _share(corpus: Corpus, chunk: Chunk, found: Tokenized) -> float:

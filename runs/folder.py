@@ -59,14 +59,16 @@ class RunFolder:
     def is_new_branch(self) -> bool:
         return bool(self.checkpoints.start and not self.checkpoints.latest)
 
-    def claim(self, run: RunRecord, writer: ModelWriter, notes: dict[str, Any]) -> None:
-        """Make the folder this run's. The `notes` are kept for the report."""
+    def claim(
+        self, run: RunRecord, writer: ModelWriter, notes: dict[str, Any], place: dict[str, Any]
+    ) -> None:
+        """Make the folder this run's, with `notes` for the report, at a `place` in its data."""
         store, doing = self.checkpoints, f"writing in {self.path}"
         store.run, store.writer = run, writer
         store.write(doing, lambda: self._write_opening_files(run, notes))
         store.clear_up()
         if store.start and self.is_new_branch:
-            self._take_over(store.start, run)
+            self._take_over(store.start, run, place)
         store.prune(run.settings["train.keep_last"])
         store.write(doing, lambda: writer.prepare(resuming=bool(store.start)))
 
@@ -149,9 +151,9 @@ class RunFolder:
     def _read_run(self) -> tuple[dict[str, Any] | None, int]:
         return read_run_file(self.path), last_logged_step(self.path)
 
-    def _take_over(self, start: Checkpoint, run: RunRecord) -> None:
+    def _take_over(self, start: Checkpoint, run: RunRecord, place: dict[str, Any]) -> None:
         """A branch gets its own copy of its start, and of the best checkpoint before that."""
-        state = replace(start.state)
+        state = replace(start.state, loader=place)
         if run.data_fingerprint != start.run.data_fingerprint:
             state.has_new_data = True
         had_stopped = 0 < run.settings["train.early_stopping"] <= state.stale_evals

@@ -50,7 +50,8 @@ def upgraded(raw: dict[str, Any], logged_step: int = 0) -> dict[str, Any]:
             "finished": logged_step >= raw["steps"],
         }
     if raw["format_version"] <= 2:
-        raw = raw | {"sources": {}, "shards": "", "origin": [0, 0.0], "loader": _as_places(raw)}
+        raw = raw | {"sources": {}, "shards": "", "sample": 0}
+        raw |= {"origin": [0, 0.0], "loader": _as_places(raw)}
     return raw | {"format_version": FORMAT_VERSION}
 
 
@@ -59,11 +60,10 @@ def _as_places(raw: dict[str, Any]) -> dict[str, Any]:
     if not raw.get("step"):
         return {}
     epoch, steps = divmod(raw["step"], round(raw["step"] / raw["epoch"]))
-    whole, taken = (
-        ["", raw["data_fingerprint"]["train"], None],
-        steps * raw["settings"]["train.batch_size"],
-    )
-    return {"places": [{"members": [whole], "epoch": epoch, "taken": taken}]}
+    fingerprint, size = raw["data_fingerprint"]["train"], raw["settings"]["train.batch_size"]
+    members = [["", fingerprint, 0]]  # Only a part of a pool needs the counts.
+    place = {"members": members, "pool": members, "salt": 0, "epoch": epoch, "taken": steps * size}
+    return {"data": fingerprint, "places": [place]}
 
 
 def _as_one_block(bytes: int, checksum: str) -> Digest:

@@ -25,7 +25,7 @@ from runs.checkpoint import Checkpoint
 from runs.folder import RunFolder
 from runs.migrations import read_differently
 from runs.sources import open_folder, open_source
-from runs.state import RunRecord, unpack_rows
+from runs.state import RunRecord
 
 UNSAID = ("output_dir", "resume_from", "deepspeed", "train.stop_at_step")
 PLACES = ("output_dir", "resume_from", "deepspeed_config", "data.train", "data.eval", *PATH_KEYS)
@@ -103,14 +103,16 @@ def history_of(folder: RunFolder, order: Order) -> History:
         order.data.fingerprint,
     ):
         origin = [step, order.epoch]
-    return History(settings, earlier.given, earlier.layout, earlier.steps, step, origin)
+    return History(
+        settings, earlier.given, earlier.layout, earlier.steps, step, origin, folder.is_new_branch
+    )
 
 
-def refuse_other_run(run: RunRecord, folder: RunFolder, data: Splits, added_tokens: bool) -> None:
+def refuse_other_run(run: RunRecord, folder: RunFolder, order: Order, added_tokens: bool) -> None:
     if not (earlier := folder.earlier):
         return
     old, new, start = earlier.settings, run.settings, folder.checkpoints.start
-    about_examples, found = differences(old, new, ABOUT_EXAMPLES), []
+    about_examples, data, found = differences(old, new, ABOUT_EXAMPLES), order.data, []
     if run.source_fingerprint != earlier.source_fingerprint:
         found += differences(old, new, [SOURCE]) or [f"the weights of --{SOURCE} have changed"]
     for key, value in earlier.architecture.items():
@@ -128,6 +130,8 @@ def refuse_other_run(run: RunRecord, folder: RunFolder, data: Splits, added_toke
         found += [fault, *about_examples, *changed_shards(earlier, data)]
         if reread := read_differently(earlier, data):
             found += ["this version reads some data differently from the run's:", *reread]
+    if not found and start and any(c.sources[0] not in order.continued for c in order.cursors):
+        found += ["the files of --data.train fall into other sources", *about_examples]
     if not found and run.steps < earlier.steps:
         found += differences(old, new, ["train.max_steps", "train.epochs"])
         found.append(f"a run may grow, but not shrink from {earlier.steps} steps to {run.steps}")
@@ -140,7 +144,7 @@ def refuse_other_run(run: RunRecord, folder: RunFolder, data: Splits, added_toke
 def changed_shards(earlier: RunRecord, data: Splits) -> list[str]:
     if not (data.stream and earlier.shards):
         return []
-    known, shards = set(unpack_rows(earlier.shards).tolist()), data.stream.shards
+    known, shards = earlier.stamps, data.stream.shards
     new = [
         f for f, shard in zip(data.train.corpus.files, shards, strict=True) if shard not in known
     ]

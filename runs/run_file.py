@@ -39,4 +39,7 @@ def write_config_file(folder: Path, run: RunRecord) -> None:
     for key, value in (run.settings | {"train.stop_at_step": None}).items():
         group, _, name = key.rpartition(".")
         (tree.setdefault(group, {}) if group else tree)[name] = value
+    if run.settings["optim.decay_steps"] and "optim.decay_steps" not in run.given:
+        follow = {"optim.schedule", "optim.decay_steps"} - set(run.given)
+        tree["computed"] = {key: run.settings[key] for key in sorted(follow)}
     replace_file(folder / "config.yaml", yaml.safe_dump(tree, sort_keys=False).encode())

@@ -48,8 +48,13 @@ class RunRecord:
     held_out: str | None  # Rows, or a stream's keys, as `pack_rows` writes them.
     sources: dict[str, int]  # Where rows are held out: each source's fingerprint, and its rows.
     shards: str  # A stream's stamps, packed too.
+    sample: int  # The characters that a stream reads of each source before it starts.
     origin: list[float]  # The step and the epoch from which epochs are counted in today's steps.
     architecture: dict[str, Any]  # What a config.json says and no weight's shape does.
+
+    @property
+    def stamps(self) -> set[int]:
+        return set(unpack_rows(self.shards).tolist() if self.shards else ())
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> "RunRecord":

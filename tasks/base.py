@@ -57,8 +57,12 @@ class Task:
 
     def order(self, data: Splits, ranks: Ranks, start: Checkpoint | None) -> Order:
         """At the place in the data where training takes up."""
-        team, state = ranks.in_background(), start.state.loader if start else {}
-        return self.order_class(data, self.batch_size, self.seed, self.shuffle, team, state)
+        order = self.order_class(
+            data, self.batch_size, self.seed, self.shuffle, ranks.in_background()
+        )
+        if start:
+            order.load_state_dict(start.state.loader, start.run.stamps)
+        return order
 
     def shuffle(self, examples: int, epoch: int) -> Indices:
         return shuffled(examples, self.seed, epoch)

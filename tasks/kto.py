@@ -3,7 +3,7 @@
 "In general" is the KL term: the same gain, for each prompt of a step with another one's reply.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import Any
 
@@ -47,14 +47,8 @@ def read_labelled(row: Row, named: Columns) -> Replies:
 class FixedSteps(Order):
     """A branch goes back to where a step of its size begins; with other data, to the start."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        known = [mark for place in state.get("places", []) for _, mark, _ in place["members"]]
-        if self.is_mixed or known not in (
-            [self.data.fingerprint],
-            [m.fingerprint for m in self.cursors[0].members],
-        ):
-            super().load_state_dict({})
+    def load_state_dict(self, state: dict[str, Any], old_shards: Set[int] = frozenset()) -> None:
+        super().load_state_dict(state if state.get("data") == self.data.fingerprint else {})
         self.cursors[0].taken -= self.cursors[0].taken % self.batch_size
 
 

@@ -194,3 +194,72 @@ def test_a_run_of_format_2_branches_from_its_place(tmp_path):
     same = seen_in([*command, str(tmp_path / "a")])
     assert seen_in([*command, str(tmp_path / "b"), "--train.batch_size", "2"]) == same[:2]
     assert state(tmp_path / "b/latest")["origin"][0] == 2
+
+
+@pytest.mark.parametrize("files_first", [True, False])
+def test_a_folder_and_its_files_are_the_same_data(tmp_path, files_first):
+    folder = write_shards(tmp_path / "web", 60, 2)
+    ways = [[folder], sorted(folder.iterdir())][:: -1 if files_first else 1]
+
+    def command(name, way):
+        return tiny_run(way[0], tmp_path / name, *(["--data.train", *way[1:]] if way[1:] else []))
+
+    ok(command("run", ways[0]), "--train.stop_at_step 5")
+    ok(command("run", ways[1]))
+    ok(command("unbroken", ways[0]))
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_copy_of_config_yaml_takes_another_length_or_schedule(tmp_path, chats):
+    ok("train --train.max_steps 30", TINY, "--data.train", chats, "--output_dir", tmp_path / "a")
+    copy = shutil.copy(tmp_path / "a/config.yaml", tmp_path / "mine.yaml")
+    for flags, decay in (("--train.max_steps 5", 1), ("--optim.schedule cosine", None), ("", 6)):
+        run = tmp_path / str(decay)
+        ok("train --train.stop_at_step 1 --config", copy, "--output_dir", run, flags)
+        assert state(run / "latest")["settings"]["optim.decay_steps"] == decay
+
+
+def test_a_finished_run_is_extended_by_a_cool_down(tmp_path, chats):
+    ok(tiny_run(chats, tmp_path / "a", "--optim.schedule constant"))
+    ok(
+        tiny_run(
+            chats,
+            tmp_path / "b",
+            "--optim.schedule wsd --train.max_steps 22",
+            *at(tmp_path / "a", 20),
+        )
+    )
+    assert [line["lr"] / 3e-3 for line in metrics(tmp_path / "b")[-3:]] == pytest.approx(
+        [1, 1, 0.5]
+    )
+
+
+def test_shards_that_join_a_stream_are_read_in_this_epoch(tmp_path):
+    data, flags = write_shards(tmp_path / "web", 100, 8), "--data.stream --data.eval_fraction 0"
+    first = seen_in(tiny_run(data, tmp_path / "a", flags, "--train.stop_at_step 10"))
+    write_shards(data / "more", 100, 8)
+    branch = tiny_run(
+        data, tmp_path / "b", flags, "--train.max_steps null", *at(tmp_path / "a", 10)
+    )
+    second = seen_in([*branch, "--train.stop_at_step", "14"], branch)
+    assert sorted(first + second) == sorted(documents("web", 100) + documents("more", 100))
+
+
+def test_a_streams_held_out_records_stay_so_under_another_length(tmp_path):
+    data, flags = write_shards(tmp_path / "web", 60, 3), "--data.stream --train.max_steps 50"
+    first = seen_in(tiny_run(data, tmp_path / "a", flags, "--train.stop_at_step 12"))
+    second = seen_in(
+        tiny_run(data, tmp_path / "b", flags, "--data.seq_len 16", *at(tmp_path / "a", 12))
+    )
+    assert {t.split()[0] for t in second if t.startswith("web")} == {t.split()[0] for t in first}
+
+
+def test_a_new_sources_copies_fall_on_the_side_of_the_old_records(tmp_path):
+    web = write_shards(tmp_path / "web", 120, 1)
+    picked = write_jsonl(tmp_path / "best.jsonl", [{"text": t} for t in documents("web", 120)[::2]])
+    first = seen_in(tiny_run(web, tmp_path / "a", "--train.max_steps 18"))
+    branch = tiny_run(
+        picked, tmp_path / "b", "--train.max_steps 50 --data.train", web, *at(tmp_path / "a", 18)
+    )
+    assert set(seen_in(branch)) == set(first)
+    assert "overlap" not in (tmp_path / "b/train.log").read_text()

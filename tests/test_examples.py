@@ -5,9 +5,10 @@ import subprocess
 import sys
 from pydoc_data.topics import topics
 
+import faults
 import pytest
 import sentencepiece
-from helpers import ROOT, TINY, chat_records, inspect, ok, refused, write_jsonl
+from helpers import ROOT, TINY, chat_records, inspect, ok, refused, tiny_run, write_jsonl
 from transformers import AutoTokenizer
 
 from config.arguments import DataArguments, RunArguments
@@ -196,3 +197,16 @@ def test_processes_that_start_together_tokenize_once(tmp_path):
     )
     assert first == second != b""
     assert (first_log + second_log).count(b"Tokenizing") == 1
+
+
+def test_shifted_windows_tile_the_text_elsewhere_and_spare_the_held_out_tail(tmp_path):
+    text = "".join(f"{n:04}" for n in range(100))
+    (tmp_path / "a.txt").write_text(text)
+    flags = "--data.seq_len 16 --data.shift_windows --train.batch_size 99 --train.max_steps 3"
+    with faults.steps_seen() as epochs:
+        ok(tiny_run(tmp_path / "a.txt", tmp_path / "run", flags))
+    tilings = [sorted(windows, key=text.index) for windows in epochs]
+    whole = [windows[0] + "".join(window[1:] for window in windows[1:]) for windows in tilings]
+    assert text.startswith(whole[0]) and len(whole[0]) < len(text) - 32
+    assert all(whole[0].endswith(other) and len(other) > len(whole[0]) - 16 for other in whole)
+    assert len({windows[5] for windows in tilings}) == 3

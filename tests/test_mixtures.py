@@ -97,8 +97,9 @@ def test_sources_of_one_name_are_told_apart():
     names = (
         "/d/a/train.jsonl.zst /d/b/train.jsonl /d/web/*.zst org/c4 https://h/x/*/y.txt?k=1 org/c4"
     )
+    names += " /d/code-*.jsonl"
     found = short_names([Source(name, []) for name in names.split()])
-    assert found == ["a/train", "b/train", "web", "c4", "y", "c4-2"]
+    assert found == ["a/train", "b/train", "web", "c4", "y", "c4-2", "code"]
 
 
 def test_a_limit_holds_for_each_weighted_source(tmp_path, sources):
@@ -125,3 +126,12 @@ def test_the_plan_counts_tokens_by_weight(tmp_path):
 )
 def test_wrong_weights_are_refused(sources, weights, cause):
     assert cause in refused("plan --data.train", *sources, "--data.weights", weights)
+
+
+def test_sources_of_one_size_do_not_move_in_step(tmp_path):
+    first, second = (write_shards(tmp_path / name, 30, 1) for name in "ab")
+    flags = "--data.eval_fraction 0 --train.max_steps 4 --data.weights 1 1 --data.train"
+    with faults.steps_seen() as steps:
+        ok(tiny_run(first, tmp_path / "run", flags, second))
+    numbers = [[text.split()[0][2:] for text in step] for step in steps]
+    assert all(step[:3] != step[3:] for step in numbers)

@@ -37,7 +37,7 @@ def old(tmp_path):
 def test_checkpoints_of_each_path_resume(tmp_path, old, name):
     command = TRAIN, "--data.train", FIXTURES / "chats.jsonl", "--output_dir"
     assert "step-000002" in ok(*command, old(name)).err
-    ok(*command, tmp_path / "new")
+    ok(*command, tmp_path / "new", "--optim.schedule noam --train.eval_every 50")  # Their defaults.
     assert_same_curves(tmp_path / "old", tmp_path / "new", 1e-5)
     assert_same_weights(tmp_path / "old", tmp_path / "new", 1e-5)
 

@@ -54,3 +54,9 @@ def test_a_scheduler_can_start_at_any_step():
         return build_scheduler(optimizer, schedule, done=4)
 
     assert stepped(resumed, 6) == shares(10, schedule="cosine", warmup_steps=2)[4:]
+
+
+def test_the_cool_down_takes_noam_to_its_floor():
+    bare = shares(100, schedule="noam", warmup_steps=10)
+    cooled = shares(100, schedule="noam", warmup_steps=10, decay_steps=20)
+    assert cooled == pytest.approx([s * min(1, (100 - n) / 20) for n, s in enumerate(bare)])

@@ -112,7 +112,7 @@ def test_each_epoch_has_each_record_once_but_for_the_held_out_ones(tmp_path):
     )
     loss = pytest.approx(metrics(run)[-1]["eval_loss"], abs=1e-5)
     assert evaluate(run, "--data.eval", named)["loss"] == loss
-    assert evaluate(run, "--data.stream --data.train", data)["loss"] == loss
+    assert evaluate(run, "--data.train", data)["loss"] == loss
 
 
 def test_a_step_draws_on_several_shards(tmp_path):

@@ -53,7 +53,7 @@ def server(tmp_path):
     write_shards(tmp_path / "site/web", 120, 3)
     table = pyarrow.table({"text": documents("table", 50)})
     pyarrow.parquet.write_table(table, tmp_path / "site/web/more.parquet", row_group_size=9)
-    waits = {"BRIEF_WAITS": (0.001,) * 20, "LONG_WAITS": (0.001,) * 20}
+    waits = {"BRIEF_WAITS": (0.001,) * 20, "LONG_WAITS": (0.001,)}
     handler = partial(Handler, directory=tmp_path / "site")
     with (
         ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,

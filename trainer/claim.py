@@ -35,7 +35,7 @@ def claim_run(
     with run.ranks.reading("the model"):
         record = _record(run, args, model, data, plan)
     resume.refuse_unlike_ranks(run.ranks.gather(record))
-    resume.refuse_other_run(record, run, data, bool(model.vocabulary.added))
+    resume.refuse_other_run(record, run, order, bool(model.vocabulary.added))
     if _is_done(run, args.train, steps):
         return False
     with run.ranks.reading("the model"):
@@ -50,7 +50,7 @@ def claim_run(
     if start and as_branch:
         summary["Branch"] = resume.describe_branch(record, start, order)
     notes = cautions(data) + doubts(args, data, plan)
-    run.claim(record, writer, {"summary": summary, "cautions": notes})
+    run.claim(record, writer, {"summary": summary, "cautions": notes}, order.state_dict())
     if start:
         resume.say_changes(record, start, data, as_branch)
     open_run(run, summary, data, notes)
@@ -82,6 +82,7 @@ def _record(
         held_out=pack_rows(held),
         sources=sources,
         shards=pack_rows(np.sort(data.stream.shards)) if data.stream else "",
+        sample=data.stream.sample if data.stream else 0,
         origin=list(plan.origin),
         architecture={key: getattr(model.config, key) for key in ARCHITECTURE},
     )

@@ -21,6 +21,8 @@ from runs.folder import RunFolder
 from runs.migrations import held_out_rows
 from runs.state import RunRecord, unpack_rows
 
+HOLDING_OUT = ("data.eval_fraction", "train.eval_examples")
+
 
 def load_data(
     args: RunArguments,
@@ -64,24 +66,28 @@ def load_splits(
 
     if corpus.is_stream:
         encoder = Encoder(tokenizer, data.special_tokens_in_text)
-        stream, examples = open_stream(corpus, encoder, seq_len, 0 if eval_corpus else most)
+        wanted, least = 0 if eval_corpus else most, earlier.sample if earlier else 0
+        stream, examples = open_stream(corpus, encoder, seq_len, wanted, least)
         check_examples(examples, seq_len)
     else:
         examples = load(corpus)
     if eval_corpus:
-        return Splits(examples, load(eval_corpus), seq_len, most, data.weights, stream)
-    if stream:
-        kept = (
-            unpack_rows(earlier.held_out or "") if earlier and earlier.shards else examples.rows[:0]
-        )
+        evaluation = load(eval_corpus)
+    elif stream:
+        kept = examples.rows[:0]
+        if (
+            earlier
+            and earlier.shards
+            and all(earlier.settings[k] == args.settings()[k] for k in HOLDING_OUT)
+        ):
+            kept = unpack_rows(earlier.held_out or "")
         keys = choose_in_stream(stream, examples, data.eval_fraction, most, kept)
-        stream, rows = (
-            stream.without(examples, keys),
-            np.flatnonzero(np.isin(examples.keys(), keys)),
-        )
+        stream, rows = stream.without(examples, keys), np.flatnonzero(examples.are_among(keys))
+        examples, evaluation = examples.split_off(rows)
     else:
         rows = _held_out(examples, data.eval_fraction, most, earlier)
-    return Splits(*examples.split_off(rows), seq_len, most, data.weights, stream)
+        examples, evaluation = examples.split_off(rows)
+    return Splits(examples, evaluation, seq_len, most, data.weights, stream, data.shift_windows)
 
 
 def _held_out(

@@ -26,11 +26,9 @@ from parallel.ranks import alone
 from parallel.runner import ModelRunner
 from runs.checkpoint import Checkpoint
 from runs.sources import find_checkpoint, open_source
-from trainer.data import load_splits
+from trainer.data import HOLDING_OUT, load_splits
 from trainer.planning.hardware import Machine
 from trainer.planning.layouts import measuring_batch_size
-
-HOLDING_OUT = ("data.eval_fraction", "train.eval_examples")
 
 
 def open_generator(
@@ -54,6 +52,9 @@ def open_examples(
 ) -> tuple[Examples, PreTrainedTokenizerFast]:
     """The --data.eval, or else what is held out of the --data.train."""
     check_data(args)
+    checkpoint = find_checkpoint(source.name)
+    if checkpoint and checkpoint.run.shards and "data.stream" not in args.given:
+        args = args.with_settings({"data.stream": True})
     data, config = args.data, source.config
     train, named = find_corpora(data, kind)
     if named and not train:  # With no training data, the limit can only mean the eval data.
@@ -62,7 +63,6 @@ def open_examples(
         raise UserError("--data.eval is missing: name the data to measure")
     vocabulary = open_vocabulary(data, source, train, corpus.has_chats())
     refuse_added(vocabulary, source)
-    checkpoint = find_checkpoint(source.name)
     seq_len = seq_len or (checkpoint.run.settings["data.seq_len"] if checkpoint else None)
     seq_len = seq_len or default_seq_len(
         corpus.has_only_text() and not config.reward, config.usable_context

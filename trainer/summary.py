@@ -52,15 +52,17 @@ def doubts(args: RunArguments, data: Splits, plan: Plan) -> list[str]:
     steps, notes = plan.rates.steps, []
     if steps < FEW_STEPS:
         notes.append(
-            f"the run has only {steps} steps, too few to learn much; give it more data, "
+            f"the run ends at step {steps}, too soon to learn much; give it more data, "
             "more --train.epochs or a smaller --train.batch_size"
         )
+    if 1 < plan.rates.warmup_steps >= steps:
+        notes.append("the run ends within its --optim.warmup_steps, so its rate never comes down")
     for name, own in named_parts(data.evaluated).items() if len(data.eval) else ():
         if (count := len(np.unique(own.column("digest")))) < FEW_RECORDS:
             notes.append(
                 f"the eval loss{f' of {name}' if name else ''} rests on only {count} records, "
                 "so a small change in it means nothing; give a larger --data.eval "
-                "or --data.eval_fraction"
+                f"or {'--train.eval_examples' if data.stream else '--data.eval_fraction'}"
             )
     if data.stream and not data.stream.is_counted and not args.train.max_steps:
         notes.append(

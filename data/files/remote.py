@@ -20,7 +20,7 @@ T = TypeVar("T")
 RANGE_BYTES, LEAST_RANGE_BYTES = 2**20, 2**12
 # Seconds between tries. A mistyped URL is told soon, and a run under way outwaits an outage.
 BRIEF_WAITS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
-LONG_WAITS = (*BRIEF_WAITS, 3, 6, 12, 24, *[60] * 9)
+LONG_WAITS = (3, 6, 12, 24, *[60] * 9)
 CHECKSUM_KEYS = ("blob_id", "ETag", "etag", "md5Hash", "Content-MD5", "Digest")
 
 
@@ -99,7 +99,7 @@ def file_system(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 
 def retried(url: str, action: Callable[[], T], patient: bool = False) -> T:
-    waits = iter(LONG_WAITS if patient else BRIEF_WAITS)
+    brief, long = list(BRIEF_WAITS), list(LONG_WAITS) * patient
     while True:
         try:
             return action()
@@ -108,12 +108,12 @@ def retried(url: str, action: Callable[[], T], patient: bool = False) -> T:
         except Exception as error:  # Each protocol's library has its own.
             cause = error.__cause__ or error
             fault = f"{url} could not be fetched: {type(cause).__name__}: {first_line(cause)}"
-            if (wait := next(waits, 0)) in BRIEF_WAITS:
-                time.sleep(wait)
-                continue
-            if wait and not leaving.is_set():
-                log.warning("%s. Trying again in %d s", fault, wait)
-            if not wait or leaving.wait(wait):
+            if brief:
+                time.sleep(brief.pop(0))
+            elif long and not leaving.is_set():
+                log.warning("%s. Trying again in %d s", fault, long[0])
+                leaving.wait(long.pop(0))
+            else:
                 raise (RunError if patient else UserError)(fault) from error
 
 

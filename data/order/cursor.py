@@ -1,5 +1,6 @@
 """A place in the examples of one or more sources, which are shuffled together in each epoch."""
 
+from collections.abc import Set
 from typing import Any
 
 from data.splits import Member
@@ -21,6 +22,6 @@ class Cursor:
     def place(self) -> Place:
         return {"members": list(map(list, self.members)), "epoch": self.epoch, "taken": self.taken}
 
-    def seek(self, place: Place) -> None:
+    def seek(self, place: Place, old_shards: Set[int]) -> None:
         """The place may be that of more sources than ours."""
         raise NotImplementedError

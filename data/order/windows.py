@@ -8,7 +8,7 @@ two thresholds and the open shards' bookmarks, and it holds for any part of the 
 import math
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from concurrent.futures import Executor, Future
 from dataclasses import asdict
 from typing import NamedTuple
@@ -65,6 +65,8 @@ class StreamCursor(Cursor):
         self.characters = round(WINDOW_CHARS * share)
         self.least_open = max(round(OPEN_SHARDS * min(2 * share, 1)), FEWEST_OPEN)
         self._shuffled: tuple[int, list[tuple[int, int]]] = -1, []
+        # By epoch: shards that joined after their turn, each with a key that is still to come.
+        self.late: dict[int, list[tuple[int, int]]] = {}
         self._told_of_losses = False
         self._begin(self._topped_up(0, -1, {}), -1.0)
 
@@ -103,9 +105,9 @@ class StreamCursor(Cursor):
             shards = [[self.stream.shards[c.file], asdict(c.start), c.characters] for c in chunks]
             self._stored = self.start, shards
         window = {"opened": self.start.opened, "shards": self._stored[1], "passed": self.passed}
-        return super().place() | window
+        return super().place() | window | {"late": self.late.get(self.epoch, [])}
 
-    def seek(self, place: Place) -> None:
+    def seek(self, place: Place, old_shards: Set[int]) -> None:
         files = {self.stream.shards[number]: number for number in self.files}
         chunks = [
             Chunk(files[shard], Bookmark(**mark), characters)
@@ -113,8 +115,12 @@ class StreamCursor(Cursor):
             if shard in files
         ]
         size = sum(Member(*member).examples for member in place["members"])
-        self.epoch, self.taken = place["epoch"], place["taken"] * self.size // size
-        self._begin(Start(self.epoch, place["opened"], chunks), place["passed"])
+        self.epoch, self.taken = place["epoch"], place["taken"] * min(self.size, size) // size
+        opened, late = place["opened"], dict(place["late"])
+        for shard in files.keys() - old_shards if old_shards else ():
+            late[shard] = opened + 1 + self._key(self.epoch, shard) % (2**64 - opened)
+        self.late, self._shuffled = {self.epoch: sorted(late.items())}, (-1, [])
+        self._begin(Start(self.epoch, opened, chunks), place["passed"])
 
     def _read_ahead(self, windows: int) -> None:
         while len(self.ahead) < windows:
@@ -135,16 +141,16 @@ class StreamCursor(Cursor):
             self._tell_of_losses(tally)
             start = self._topped_up(start.epoch, start.opened, marks)
             order = np.argsort(drawn := np.concatenate(keys), kind="stable")
-            examples = Examples(
-                InMemoryTable(pa.concat_tables(tables)), order, reader.corpus, tally
-            )
-            examples = examples.select(~np.isin(examples.keys(), self.stream.held_out))
+            table = InMemoryTable(pa.concat_tables(tables))
+            examples = Examples(table, order, reader.corpus, tally)
+            examples = examples.select(~examples.are_among(self.stream.held_out))
             yield Window(examples, drawn[examples.rows], start)
 
     def _topped_up(self, epoch: int, opened: int, marks: dict[int, Bookmark]) -> Start:
         """Open further shards. Each gives a chunk by its size, so all last about as long."""
         if self._shuffled[0] != epoch:
-            keyed = ((self._key(epoch, self.stream.shards[n]), n) for n in self.files)
+            late, shards = dict(self.late.get(epoch, [])), self.stream.shards
+            keyed = ((late.get(shards[n]) or self._key(epoch, shards[n]), n) for n in self.files)
             self._shuffled = epoch, sorted(keyed)
         order, sizes = self._shuffled[1], self.stream.sizes
         total = sum(sizes[number] for number in marks)

@@ -119,9 +119,8 @@ class Corpus:
         files: Iterable[int] = range(len(self.files))
         if self.is_read_in_part:
             firsts = (numbers[0] for numbers in self.file_numbers[:MOST_OPENED])
-            files = sorted(
-                {*firsts, *range(len(self.files))[: 1 if self.is_stream else MOST_OPENED]}
-            )
+            near = (n for n, file in enumerate(self.files[:MOST_OPENED]) if isinstance(file, Path))
+            files = sorted({*firsts, *near})
         return [item for index in files for item in islice(self.read(index), 1)]
 
     def has_chats(self) -> bool:

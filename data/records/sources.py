@@ -89,8 +89,11 @@ def find_source(name: str, selection: Selection) -> Source:
 
 def short_names(sources: Sequence[Source]) -> list[str]:
     """Each one's file or folder name without extensions, with as many folders as set it apart."""
-    paths = [[p for p in s.name.split("?")[0].split("/") if p and "*" not in p] for s in sources]
-    paths = [[*parts[:-1], parts[-1].partition(".")[0] or parts[-1]] for parts in paths]
+    paths = []
+    for source in sources:
+        *folders, last = source.name.partition("?")[0].rstrip("/").split("/")
+        stem = last.partition(".")[0].replace("*", "").strip("-_")
+        paths.append([part for part in (*folders, stem) if part and "*" not in part] or [last])
     names = []
     for number, parts in enumerate(paths):
         others = [other for other in paths if other != parts]
