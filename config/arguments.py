@@ -129,7 +129,12 @@ class TrainArguments:
     """The length of the run, its batches, and what it logs and saves"""
 
     max_steps: int | None = judged(None, "Optimizer steps in the run; overrides epochs.", least=1)
-    epochs: float = judged(1.0, "Passes over the training data.", above=0)
+    epochs: float = judged(
+        1.0,
+        "Passes over the training data. Unless this or a rate is given, fine-tuning on little data "
+        "makes up to 4, to have 20 steps.",
+        above=0,
+    )
     batch_size: int = branched(8, "Examples in one step, over all ranks.", least=1)
     micro_batch_size: int | None = free(
         None,
@@ -196,7 +201,8 @@ class OptimArguments:
         None,
         "Peak learning rate. Default: 0.02 / sqrt(dim) for a new model, and up to twice that for "
         "a width under 256 on the default schedule; 0.08 / dim, "
-        "at most 2e-4, for a pretrained one; ten times that, at most 5e-4, with LoRA; "
+        "at most 2e-4, for a pretrained one, and less on under 320 examples; "
+        "ten times that, at most 5e-4, with LoRA; "
         "and a twentieth for DPO and KTO.",
         least=0,
     )

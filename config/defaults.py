@@ -17,6 +17,7 @@ AUTO = "auto"  # In place of a DeepSpeed file: the plan chooses one.
 TEXT_WINDOW = 1024
 NEW_CHAT_CONTEXT = 8192
 FEWEST_EVALUATIONS = 5
+ENOUGH_EXAMPLES, ENOUGH_STEPS, MOST_EPOCHS = 320, 20, 4  # For fine-tuning; by measurement.
 PATH_KEYS = ("model.source", "model.base", "data.tokenizer", "data.chat_template")
 
 
@@ -95,6 +96,20 @@ def default_seq_len(is_text: bool, context: int | None) -> int:
     if is_text:
         return min(TEXT_WINDOW, context or TEXT_WINDOW)
     return context or NEW_CHAT_CONTEXT
+
+
+def for_little_data(args: RunArguments, examples: int, dim: int, history: History) -> RunArguments:
+    """A few steps at the usual rate learn less, and forget more, than more steps at a lower one."""
+    if not args.model.source or args.task != "lm" or history.steps or args.optim.lr is not None:
+        return args
+    settings = {}
+    if not args.lora.rank and examples < ENOUGH_EXAMPLES:
+        lower = _usual_peak(args, dim) * math.sqrt(examples / ENOUGH_EXAMPLES)
+        settings["optim.lr"] = float(f"{lower:.2g}")
+    if not (args.train.max_steps or "train.epochs" in args.given):
+        epochs = math.ceil(ENOUGH_STEPS / math.ceil(examples / args.train.batch_size))
+        settings["train.epochs"] = float(min(epochs, MOST_EPOCHS))
+    return args.with_settings(settings)
 
 
 def default_rates(

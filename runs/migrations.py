@@ -20,7 +20,7 @@ DEFAULTS_1 = {
     **{"optim.betas": [0.9, 0.95], "optim.eps": 1e-8, "optim.grad_clip": 1.0},
     **{"optim.muon_momentum": 0.95, "optim.muon_steps": 5},
 }
-COMPUTED_1 = ("optim.lr", "optim.warmup_steps", "data.seq_len")
+COMPUTED_1 = ("optim.lr", "optim.warmup_steps", "data.seq_len", "train.eval_every")
 IDENTITY_1 = "seed task optim.name optim.lr train.batch_size lora.rank model.dim"
 # What format 1 passed over, or trained letter for letter.
 REREAD_NOTES_1 = (Note.UNPACKED, Note.JOINED_CALLS, Note.CLOSING_STOP, Note.EMPTY_THOUGHT)

@@ -46,6 +46,8 @@ def with_run_defaults(args: RunArguments, folder: RunFolder) -> RunArguments:
         return args
     old, new = earlier.settings, args.settings()
     unset = old.keys() - args.given - {*earlier.given, *FREE, "optim.decay_steps"}
+    if folder.is_new_branch and old["data.train"] != new["data.train"]:
+        unset.discard("train.epochs")  # They may have been chosen for little data.
     for key in old.keys() & new.keys():
         # A relative path that is gone was not made absolute; a source's shape need not be typed.
         gone = key in PATH_KEYS and new[key] and os.path.abspath(new[key]) == old[key]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_same_curves, metrics, ok, plan, refused, tiny_run, words
+from helpers import assert_same_curves, metrics, ok, plan, refused, state, tiny_run, words
 from models import batch_of, documents, ours
 from references import random_model
 from torch.utils.flop_counter import FlopCounterMode
@@ -145,3 +145,29 @@ def test_a_run_goes_on_with_no_compiler(tmp_path, chats):
     with config.patch({"cpp.cxx": (str(tmp_path / "no-compiler"),), "force_disable_caches": True}):
         assert ok(command).err.count("compiling failed") == 1
     assert metrics(tmp_path)[-1]["step"] == 2
+
+
+def test_fine_tuning_on_little_data_takes_more_and_gentler_steps(tmp_path, chats):
+    ok(tiny_run(chats, tmp_path / "base", "--train.max_steps 1"))
+
+    def settings(name, *flags):
+        command = (
+            "train --train.stop_at_step 1 --model.source",
+            tmp_path / "base",
+            "--data.train",
+            chats,
+        )
+        said = ok(*command, "--output_dir", tmp_path / name, *flags).err
+        found = state(tmp_path / name / "latest")
+        return (
+            found["steps"],
+            found["settings"]["optim.lr"],
+            found["settings"]["train.eval_every"],
+            said,
+        )
+
+    assert settings("a")[:3] == (24, 7.3e-5, 4)  # 43 records: 6 steps an epoch.
+    assert settings("a", "--train.stop_at_step 2")[:3] == (24, 7.3e-5, 4)
+    *chosen, said = settings("b", "--optim.lr 1e-4")
+    assert chosen == [6, 1e-4, 1] and "ends at step 6" in said and "only 2 records" in said
+    assert settings("c", "--train.epochs 20 --train.early_stopping 5")[2] == 10

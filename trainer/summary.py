@@ -6,6 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from config.arguments import RunArguments
+from config.defaults import ENOUGH_STEPS
 from config.logs import log, near
 from data.order.steps import Order
 from data.splits import Splits, named_parts
@@ -17,7 +18,7 @@ from trainer.planning.plan import Plan
 from trainer.sft import SFTrainer
 from trainer.signals import Stop
 
-FEW_STEPS, FEW_RECORDS = 20, 20
+FEW_RECORDS = 20
 
 
 def overview(
@@ -50,7 +51,7 @@ def overview(
 def doubts(args: RunArguments, data: Splits, plan: Plan) -> list[str]:
     """Where the run, or what it is judged by, is too small to trust."""
     steps, notes = plan.rates.steps, []
-    if steps < FEW_STEPS:
+    if steps < ENOUGH_STEPS:
         notes.append(
             f"the run ends at step {steps}, too soon to learn much; give it more data, "
             "more --train.epochs or a smaller --train.batch_size"

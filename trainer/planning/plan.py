@@ -7,7 +7,15 @@ from typing import Any
 
 from config.arguments import RunArguments
 from config.deepspeed_file import DeepSpeedFile
-from config.defaults import AUTO, NO_HISTORY, History, Rates, default_eval_every, default_rates
+from config.defaults import (
+    AUTO,
+    NO_HISTORY,
+    History,
+    Rates,
+    default_eval_every,
+    default_rates,
+    for_little_data,
+)
 from config.logs import log
 from data.splits import Sizes
 from model.build import ModelSpec
@@ -22,6 +30,7 @@ KEPT = ("train.micro_batch_size", "model.activation_checkpointing")
 @dataclass(frozen=True)
 class Plan:
     rates: Rates
+    epochs: float  # Unless --train.max_steps is given.
     steps_per_epoch: int
     origin: Sequence[float]  # The step and the epoch from which that holds.
     log_every: int
@@ -37,6 +46,7 @@ class Plan:
             "optim.lr": self.rates.peak,
             "optim.warmup_steps": self.rates.warmup_steps,
             "optim.decay_steps": self.rates.decay_steps,
+            "train.epochs": self.epochs,
             "train.log_every": self.log_every,
             "train.eval_every": self.eval_every,
             "train.precision": self.setup.precision,
@@ -52,6 +62,7 @@ def make_plan(
     machine: Machine,
     history: History = NO_HISTORY,
 ) -> Plan:
+    args = for_little_data(args, sizes.examples, model.config.dim, history)
     train, parallel = args.train, args.parallel
     check_degrees(parallel, model.config, machine.ranks)
     per_epoch = math.ceil(sizes.examples / train.batch_size)
@@ -84,5 +95,14 @@ def make_plan(
     for note in shortfalls(estimate, setup, memory):
         log.warning("%s", note)
     return Plan(
-        rates, per_epoch, history.origin, log_every, eval_every, setup, deepspeed, machine, estimate
+        rates,
+        train.epochs,
+        per_epoch,
+        history.origin,
+        log_every,
+        eval_every,
+        setup,
+        deepspeed,
+        machine,
+        estimate,
     )
