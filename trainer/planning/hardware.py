@@ -7,7 +7,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from config.arguments import Precision
+from config.arguments.training import Precision
 from config.errors import UserError
 from parallel.ranks import Ranks
 

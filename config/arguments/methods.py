@@ -1,0 +1,58 @@
+"""The options for training methods and for model parallelism."""
+
+from dataclasses import dataclass
+
+from config.arguments.fields import free, option
+
+
+@dataclass(frozen=True)
+class LoraArguments:
+    """LoRA"""
+
+    rank: int = option(0, "Rank of the adapters; 0 trains the model itself.", least=0)
+    alpha: float | None = option(None, "The scale is alpha / rank. Default: 2 x rank.", above=0)
+    targets: list[str] | None = option(
+        None, "Which linear layers of each block to adapt, such as q_proj v_proj. Default: all."
+    )
+    train_embeddings: bool = option(
+        False,
+        "Train the embeddings and the head in full too. Tokens that are new to the model imply it.",
+    )
+
+
+@dataclass(frozen=True)
+class FreezeArguments:
+    """Weights that stay as they are"""
+
+    layers: list[int] | None = option(None, "Blocks to freeze, counted from 0, as '[0,1]'.")
+    all_but_last: int | None = option(
+        None, "Train only the last N blocks and the final norm (and a reward head).", least=0
+    )
+    embeddings: bool = option(False, "Freeze the embeddings, and so a tied head.")
+    norms: bool = option(False, "Freeze every norm.")
+    head: bool = option(False, "Freeze the head, and so embeddings that are tied to it.")
+    until_step: int | None = option(None, "Release the frozen weights after this step.", least=1)
+
+
+@dataclass(frozen=True)
+class DpoArguments:
+    """DPO"""
+
+    beta: float = option(0.1, "How closely the model is held to its source.", above=0)
+
+
+@dataclass(frozen=True)
+class KtoArguments:
+    """KTO"""
+
+    beta: float = option(0.1, "How closely the model is held to its source.", above=0)
+    desirable_weight: float = option(1.0, "Factor on the loss of a good reply.", least=0)
+    undesirable_weight: float = option(1.0, "Factor on the loss of a bad reply.", least=0)
+
+
+@dataclass(frozen=True)
+class ParallelArguments:
+    """Ranks that work on the same examples"""
+
+    tensor: int = free(1, "Split each matrix over this many ranks, best within a node.", least=1)
+    sequence: int = free(1, "Split a long context's tokens over this many ranks.", least=1)
