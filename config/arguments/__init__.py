@@ -6,7 +6,6 @@ belongs to the run's plan or to its data.
 
 from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
-from functools import partial
 from operator import attrgetter
 from typing import Any, Literal
 
