@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from config.arguments.fields import option
+from config.arguments.metadata import option
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
 from operator import attrgetter
 from typing import Any, Literal
 
-from config.arguments.fields import free, option
 from config.arguments.inputs import DataArguments, ModelArguments
+from config.arguments.metadata import free, option
 from config.arguments.methods import (
     DpoArguments,
     FreezeArguments,

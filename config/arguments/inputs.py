@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from config.arguments.fields import branched, free, judged, option
+from config.arguments.metadata import branched, free, judged, option
 
 
 @dataclass(frozen=True)

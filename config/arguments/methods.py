@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from config.arguments.fields import free, option
+from config.arguments.metadata import free, option
 
 
 @dataclass(frozen=True)

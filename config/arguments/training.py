@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from config.arguments.fields import branched, free, judged, option
+from config.arguments.metadata import branched, free, judged, option
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
