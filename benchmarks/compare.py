@@ -21,6 +21,7 @@ from benchmarks.works import GPU_WORKS, WORKS, Entrant, Work
 from commands.plan import plan
 from config.parsing import parse_arguments
 from config.verbs import PlanArguments
+from model.kernels import linear
 
 WARM_UP = 2  # Steps in which code is compiled and the heap grows.
 # TRL also scores the line break after a reply, and draws its own LoRA matrices.
@@ -104,10 +105,10 @@ def ceiling(work: Work) -> float:
     size = min(size, 8 * work.shape["hidden_size"]) if work.shape else size
     dtype = torch.bfloat16 if work.precision == "bf16" else torch.float32
     left, right, product = torch.randn(3, size, size, dtype=dtype, device=device)
-    torch.mm(left, right, out=product).sum().item()
+    linear(left, right, None).sum().item()
     began = time.perf_counter()
     for _ in range(count):
-        torch.mm(left, right, out=product)
+        product = linear(left, right, None)  # The fastest form that we know.
     product[0, 0].item()
     return count * 2 * size**3 / (time.perf_counter() - began)
 

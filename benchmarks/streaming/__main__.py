@@ -99,7 +99,9 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--gigabytes", type=float, nargs="*", default=[1, 10])
     parser.add_argument("--shard_megabytes", type=float, default=64)
-    parser.add_argument("--steps", type=int, default=60, help="for the speed")
+    parser.add_argument(
+        "--steps", type=int, default=380, help="for the speed; by then a second window is read"
+    )
     args = parser.parse_args()
     lines = args.text.read_bytes().splitlines() if args.text else []
     texts = [json.loads(line)["text"] for line in lines] or list(topics.values())
@@ -122,8 +124,13 @@ def main() -> None:
             shutil.rmtree(run)
 
         write_corpus(corpus, texts, 8e6, 5e5)
-        for stream in ("false", "true", "false", "true") if args.steps else ():
-            train([*flags, "--train.eval_examples", "8", "--data.stream", stream], run, args.steps)
+        # The cache's steps are all alike, so fewer will do.
+        for stream, steps in (
+            ("false", args.steps // 8),
+            ("true", args.steps),
+            ("false", args.steps // 8),
+        ):
+            train([*flags, "--train.eval_examples", "8", "--data.stream", stream], run, steps)
             print(f"--data.stream {stream}: {speed(run):,.0f} tokens/s", flush=True)
             shutil.rmtree(run)
 
