@@ -13,12 +13,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import psutil
 import pyarrow
+import torch
 
 from benchmarks.measure import ROOT
 from data.files.stamps import stamps_of, told_apart
@@ -99,9 +101,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--gigabytes", type=float, nargs="*", default=[1, 10])
     parser.add_argument("--shard_megabytes", type=float, default=64)
-    parser.add_argument(
-        "--steps", type=int, default=380, help="for the speed; by then a second window is read"
-    )
+    parser.add_argument("--steps", type=int, default=110, help="for the speed")
     args = parser.parse_args()
     lines = args.text.read_bytes().splitlines() if args.text else []
     texts = [json.loads(line)["text"] for line in lines] or list(topics.values())
@@ -123,16 +123,18 @@ def main() -> None:
             shutil.rmtree(corpus)
             shutil.rmtree(run)
 
-        write_corpus(corpus, texts, 8e6, 5e5)
-        # The cache's steps are all alike, so fewer will do.
-        for stream, steps in (
-            ("false", args.steps // 8),
-            ("true", args.steps),
-            ("false", args.steps // 8),
-        ):
-            train([*flags, "--train.eval_examples", "8", "--data.stream", stream], run, steps)
-            print(f"--data.stream {stream}: {speed(run):,.0f} tokens/s", flush=True)
-            shutil.rmtree(run)
+        # One frame is a window and an epoch, so the stream tokenizes as much as it trains on.
+        write_corpus(corpus, texts, 1, 1)
+        os.environ["OMP_NUM_THREADS"] = str(max(torch.get_num_threads() // 2, 1))
+
+        def timed(stream: str) -> float:
+            own = [*flags, "--train.eval_examples", "8", "--data.stream", stream]
+            train(own, Path(name, stream), args.steps)
+            return speed(Path(name, stream))
+
+        with ThreadPoolExecutor() as threads:  # At the same time, since a machine's speed drifts.
+            cached, streamed = threads.map(timed, ("false", "true"))
+        print(f"Tokens/s: {cached:,.0f} cached, {streamed:,.0f} streamed ({streamed / cached:.0%})")
 
 
 if __name__ == "__main__":
