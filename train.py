@@ -40,16 +40,21 @@ def main(
         with join_ranks(args) as ranks, RunFolder.open(args, ranks) as run:
             args = with_run_defaults(args, run)  # If the folder holds a run, this continues it.
             checkpoints = run.checkpoints
-            task = TASKS[args.task](args)  # The records to read and the loss: lm, dpo, ...
             with ranks.reading("the model and the data"):
+                task = TASKS[args.task](args)  # The records to read and the loss: lm, dpo, ...
                 source = open_start(args.model, checkpoints.start)  # None for a new model.
                 vocabulary, data = load_data(args, task.records, source, run)
                 model = build_model(args, source, vocabulary, data.seq_len, task.head)
+                task.open(model, data)  # What else it needs, such as a teacher.
+                evaluator = Evaluator(args, task, model, data)  # The best eval loss is kept.
             order = task.order(data, ranks, checkpoints.start)  # Each step's examples.
-            plan = make_plan(args, model, data.sizes, Machine.of(ranks), history_of(run, order))
+            plan = make_plan(
+                args, model, task.sizes(data), Machine.of(ranks), history_of(run, order)
+            )
             schedule = build_schedule(args.optim, plan.rates)  # Noam by default, through LambdaLR.
-            evaluator = Evaluator(args, task, model, data)  # The best eval loss is kept.
-            if not claim_run(run, args, model, order, plan):  # Up to here, nothing is written.
+            if not claim_run(
+                run, args, model, task, order, plan
+            ):  # Up to here, nothing is written.
                 return
 
             tune_allocator(plan.setup.device, plan.setup.stage)
@@ -64,7 +69,7 @@ def main(
             trainer = trainer_class(
                 args.train, args.optim, model, task, schedule, plan, evaluator, checkpoints, sinks
             )
-            task.prepare(data, trainer.source_model)
+            task.prepare(data, trainer)
             stop = trainer.train(task.loader(order, trainer.runner), signals)
             close_run(run, trainer, stop, cli)
     if stop:

@@ -24,15 +24,19 @@ def run(args: RunArguments, own: GenerateArguments) -> None:
     ids = [generator.encode(prompt) for prompt in prompts]
     for each, prompt in zip(ids, prompts, strict=True):
         generator.check_room(each, prompt.where)
-    source = load()
+    source = load(own.batch_size)
 
     if own.prompt is not None:
         for text in generator.stream(source, ids[0], args.seed):
             print(text, end="", flush=True)
         print()
         return
-    for start in range(0, len(ids), own.batch_size):
-        replies = generator.answer(source, ids[start : start + own.batch_size], args.seed + start)
-        for (where, messages), reply in zip(prompts[start:], replies, strict=False):
-            line = {"record": where, "prompt": messages[-1]["content"], "reply": reply}
-            print(json.dumps(line, ensure_ascii=False), flush=True)
+    seeds = [(args.seed + number) % 2**32 for number in range(len(ids))]
+    replies = source.replies(ids, seeds, generator.sampling)
+    for (where, messages, answer), own_ids, reply in zip(prompts, ids, replies, strict=True):
+        line = {"record": where, "prompt": messages[-1]["content"]}
+        line |= {"reply": generator.text_of(own_ids, reply), "cut_short": reply.cut_short}
+        print(
+            json.dumps(line | ({} if answer is None else {"answer": answer}), ensure_ascii=False),
+            flush=True,
+        )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from config.arguments import RunArguments
+from config.checks import UNSPLIT
 from config.defaults import TEXT_WINDOW
 from config.errors import UserError
 from config.parsing import for_training
@@ -33,16 +34,21 @@ def run(args: RunArguments, own: PlanArguments) -> None:
 
 def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
     args = for_training(args, own.devices)
-    task, source = TASKS[args.task], open_start(args.model, None)
+    task, source = TASKS[args.task](args), open_start(args.model, None)
     if args.data.train:
         vocabulary, data = load_data(args, task.records, source)
-        seq_len, sizes = data.seq_len, data.sizes
+        seq_len = data.seq_len
     else:  # Every example is taken to be as long as it may be.
         seq_len, documents = args.data.seq_len or TEXT_WINDOW, task.records.documents
         lengths = np.full(args.train.batch_size, seq_len * documents)
         vocabulary = _vocabulary_by_size(args.data.tokenizer, source)
         sizes = Sizes(lengths, lengths, documents, len(lengths))
     model = build_model(args, source, vocabulary, seq_len, task.head)
+    if args.data.train:
+        task.open(model, data)
+        sizes = task.sizes(data)
+    elif args.task in UNSPLIT:
+        raise UserError(f"plan needs --data.train for --task {args.task}")
     found = make_plan(args, model, sizes, _machine(own))
     estimate, setup, memory = found.estimate, found.setup, found.machine.memory
     parts, best = estimate.memory(setup), cheapest(estimate, setup, memory)
@@ -85,7 +91,8 @@ def _vocabulary_by_size(name: str | None, source: ModelSource | None) -> Vocabul
 
 def _tokens(estimate: MemoryEstimate) -> int:
     """Exact for whole epochs; the rest of one is counted at the mean length."""
-    size, (lengths, *_, examples) = estimate.batch_size, estimate.sizes
+    size, lengths = estimate.batch_size, estimate.sizes.lengths
+    examples = estimate.sizes.examples * estimate.sizes.group
     epochs, steps = divmod(estimate.steps, math.ceil(examples / size))
     return round((epochs * examples + steps * size) * lengths.mean())
 

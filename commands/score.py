@@ -17,7 +17,7 @@ def run(args: RunArguments, own: ScoreArguments) -> None:
     source = open_source(args.model)
     source.require_head(reward=True)
     seq_len = args.data.seq_len or source.config.usable_context
-    examples, _ = open_examples(args, source, None, seq_len)
+    examples, *_ = open_examples(args, source, None, seq_len)
     counts, opens = examples.counts, examples.column("opens_record")
     if counts["cut"] or counts["dropped"] or not (opens.all() or counts["divided"]):
         raise UserError(

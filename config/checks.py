@@ -9,6 +9,7 @@ from config.arguments import OPTIONS, ModelArguments, RunArguments
 from config.errors import UserError
 
 WITH_REFERENCE = ("dpo", "kto")  # Tasks that hold a model near its source.
+UNSPLIT = ("distill", "grpo")  # Tasks that take no model parallelism.
 LIMITS = {
     "least": (operator.ge, "at least"),
     "most": (operator.le, "at most"),
@@ -77,8 +78,11 @@ def check_training(args: RunArguments) -> None:
     if train.keep_every and train.save == "none":
         raise UserError("--train.keep_every has no effect with --train.save none")
     evaluated = args.data.eval or args.data.eval_split or args.data.eval_fraction != 0
-    if train.early_stopping and not evaluated:
-        raise UserError("--train.early_stopping needs --data.eval, or --data.eval_fraction above 0")
+    for key in ("early_stopping", "eval_metric") if not evaluated else ():
+        if getattr(train, key):
+            raise UserError(f"--train.{key} needs --data.eval, or --data.eval_fraction above 0")
+    if train.best_by == "score" and not (train.eval_metric or args.task == "grpo"):
+        raise UserError("--train.best_by score needs a --train.eval_metric")
 
 
 def check_data(args: RunArguments) -> None:
@@ -109,20 +113,34 @@ def _check_methods(args: RunArguments) -> None:
     needs = {
         "lora.": (lora.rank, "--lora.rank"),
         "optim.muon_": (args.optim.name == "muon", "--optim.name muon"),
-        **{f"{task}.": (args.task == task, f"--task {task}") for task in WITH_REFERENCE},
+        **{
+            f"{task}.": (args.task == task, f"--task {task}")
+            for task in (*WITH_REFERENCE, *UNSPLIT)
+        },
     }
     for prefix, (on, switch) in needs.items():
         for key in (key for key in settings if key.startswith(prefix) and not on):
             if settings[key] != OPTIONS[key].default:
                 raise UserError(f"--{key} has no effect without {switch}")
-    if not args.model.source and (lora.rank or args.task in WITH_REFERENCE):
+    if not args.model.source and (lora.rank or args.task in (*WITH_REFERENCE, "grpo")):
         needing = "--lora.rank" if lora.rank else f"--task {args.task}"
         raise UserError(f"{needing} needs a --model.source")
     if args.parallel.tensor > 1 and args.optim.name == "muon":
         raise UserError("--optim.name muon needs whole matrices, which --parallel.tensor splits")
     if args.task == "kto" and args.train.batch_size == 1:
         raise UserError("--task kto compares the replies of a step; raise --train.batch_size")
-    if args.task == "reward" and args.train.sample_prompt:
-        raise UserError("--train.sample_prompt cannot be answered by a reward model")
+    for key in ("train.sample_prompt", "train.eval_metric"):
+        if args.task == "reward" and settings[key]:
+            raise UserError(f"--{key} needs replies, which a reward model cannot write")
+    for task, key in (("distill", "distill.teacher"), ("grpo", "grpo.reward")):
+        if args.task == task and not settings[key]:
+            raise UserError(f"--task {task} needs a --{key}")
+    for key in ("parallel.tensor", "parallel.sequence") if args.task in UNSPLIT else ():
+        if settings[key] > 1:
+            raise UserError(
+                f"--task {args.task} cannot take --{key}; ZeRO-3 shares out a large model"
+            )
+    if args.task == "grpo" and args.train.best_by == "loss":
+        raise UserError("--task grpo has no eval loss, so needs --train.best_by score")
     if freeze.until_step and args.train.save != "all":
         raise UserError("--freeze.until_step resumes from a checkpoint, so needs --train.save all")

@@ -12,13 +12,20 @@ from config.arguments import ModelArguments, RunArguments
 from config.checks import WITH_REFERENCE, check_shape
 from config.errors import UserError
 from config.launchers import under_launcher
+from config.scoring import BUILT_IN, python_function
 
 AUTO = "auto"  # In place of a DeepSpeed file: the plan chooses one.
 TEXT_WINDOW = 1024
 NEW_CHAT_CONTEXT = 8192
 FEWEST_EVALUATIONS = 5
 ENOUGH_EXAMPLES, ENOUGH_STEPS, MOST_EPOCHS = 320, 20, 4  # For fine-tuning; by measurement.
-PATH_KEYS = ("model.source", "model.base", "data.tokenizer", "data.chat_template")
+PATH_KEYS = (
+    "model.source",
+    "model.base",
+    "data.tokenizer",
+    "data.chat_template",
+    "distill.teacher",
+)
 
 
 class Rates(NamedTuple):
@@ -67,11 +74,16 @@ def with_defaults(args: RunArguments, ranks: int) -> RunArguments:
     found = args.settings()
     if args.model.source is None:
         found = replace(args, model=with_shape(args.model)).settings()
-        found["data.tokenizer"] = args.data.tokenizer or "bytes"
+        found["data.tokenizer"] = args.data.tokenizer or args.distill.teacher or "bytes"
     if args.lora.rank:
         found["lora.alpha"] = args.lora.alpha or 2.0 * args.lora.rank
     if args.deepspeed or under_launcher() or ranks > 1:
         found["deepspeed_config"] = args.deepspeed_config or AUTO
+    if args.task == "grpo" and "train.best_by" not in args.given:
+        found["train.best_by"] = "score"
+    if metric := args.train.eval_metric:
+        found["train.eval_metric"] = _absolute_function(metric)
+    found["grpo.reward"] = args.grpo.reward and [*map(_absolute_function, args.grpo.reward)]
     data = args.data
     if data.stream and not (data.eval or data.eval_split or "train.eval_examples" in args.given):
         # They are tokenized and scored before the first step.
@@ -146,6 +158,8 @@ def _usual_peak(args: RunArguments, dim: int) -> float:
         usual = min(10 * usual, 5e-4)
     if args.task in WITH_REFERENCE:
         usual /= 20
+    if args.task == "grpo":
+        usual /= 7
     return float(f"{usual:.2g}")
 
 
@@ -167,6 +181,12 @@ def _usual_decay(args: RunArguments, steps: int, history: History) -> int | None
 
 def _has_default_schedule(args: RunArguments) -> bool:
     return args.optim.schedule == "noam" and "optim.schedule" not in args.given
+
+
+def _absolute_function(name: str) -> str:
+    if found := python_function(name):
+        return f"{found[0]}:{found[1]}"
+    return name if name in BUILT_IN else _absolute(name)
 
 
 def _absolute(name: str) -> str:

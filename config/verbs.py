@@ -19,8 +19,16 @@ class InspectArguments:
 class EvaluateArguments:
     """The output"""
 
-    also_reads = ("model.source", "data.", "train.precision", "train.micro", "train.eval_examples")
-    json: bool = option(False, "Print one JSON object: loss, perplexity, bits_per_byte and tokens.")
+    also_reads = (
+        "model.source",
+        "data.",
+        "train.precision",
+        "train.micro",
+        "train.eval_examples",
+        "train.eval_metric",
+        "train.sample_tokens",
+    )
+    json: bool = option(False, "Print one JSON object: loss, perplexity, tokens and any score.")
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class GenerateArguments(SamplingArguments):
     prompts: str | None = option(
         None, "A file of prompts: a text file with one on each line, or records, as for training."
     )
-    batch_size: int = option(16, "Prompts of the file to answer at once.", least=1)
+    batch_size: int = option(32, "Prompts of the file to answer at once.", least=1)
     raw: bool = option(False, "Continue the prompt as plain text, even with a chat model.")
 
 

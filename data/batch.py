@@ -28,7 +28,7 @@ class Batch:
     targets: Tensor  # [scored]
     offset: int  # Of these tokens among all those of the documents.
     shared: tuple[Tensor, Tensor] | None  # As `share_prefixes` gives them.
-    extras: dict[str, Tensor]  # [size] each: what the task's loss needs beside the tokens.
+    extras: dict[str, Tensor]  # [size] or [scored]: what the task's loss needs beside the tokens.
 
     def to(self, device: torch.device) -> "Batch":
         def move(tensor: Tensor) -> Tensor:

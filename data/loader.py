@@ -1,8 +1,9 @@
 """What the training loop is handed, a step at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +23,7 @@ class Step(NamedTuple):
     batches: Iterable[Batch]  # This rank's micro-batches.
     examples: list[Example]  # Of all ranks.
     divisor: int  # Of the task's sums: the scored tokens, say, of all ranks.
+    metrics: Mapping[str, float] = MappingProxyType({})  # Of the step's data.
 
 
 class Loader(Protocol):

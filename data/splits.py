@@ -33,6 +33,10 @@ class Sizes(NamedTuple):
     scored: Indices
     documents: int  # In an example.
     examples: int  # In an epoch.
+    group: int = 1  # Replies that are sampled for each.
+    updates: int = 1  # Steps on each batch.
+    frozen: int = 0  # Weights of a second model, which each rank holds whole.
+    soft_targets: bool = False
 
 
 class Member(NamedTuple):
@@ -112,11 +116,12 @@ def named_parts(examples: Examples) -> dict[str, Examples]:
 
 
 def find_corpora(
-    args: DataArguments, kind: RecordKind | None
+    args: DataArguments, kind: RecordKind | None, scored: bool = False
 ) -> tuple[Corpus | None, Corpus | None]:
     """The training files and the evaluation files, where each is named.
 
-    With no `kind`, each holds pairs if its first record is one.
+    With no `kind`, each holds pairs if its first record is one. If replies will be `scored`, each
+    example keeps its question.
     """
     columns = Columns.named_in(args)
     if args.split and not args.train:
@@ -124,7 +129,7 @@ def find_corpora(
 
     def corpus(names: list[str], selection: Selection, **more: Any) -> Corpus:
         sources = [find_source(name, selection) for name in names]
-        found = Corpus(sources, columns, kind or CHATS_OR_TEXT, **more)
+        found = Corpus(sources, columns, kind or CHATS_OR_TEXT, keeps_questions=scored, **more)
         return replace(found, kind=PAIRS) if not kind and found.starts_with_pair() else found
 
     train = evaluation = None

@@ -69,6 +69,10 @@ class ModelSpec:
     def shapes(self) -> dict[str, torch.Size]:
         return {name: parameter.shape for name, parameter in self.skeleton.named_parameters()}
 
+    @property
+    def parameters(self) -> int:
+        return sum(shape.numel() for shape in self.shapes.values())
+
     @cached_property
     def saved(self) -> list[str]:
         """The parameters that a checkpoint's model file holds: under LoRA, not the base's."""

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from model.kernels import linear
+
 # Logits in one chunk: enough rows for an efficient matrix product, and no more.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
 # Added tokens can leave a vocabulary of any size, for which a GPU has only slow kernels.
@@ -31,6 +33,13 @@ class Kernels(NamedTuple):
     differentiate: Callable[[Tensor, Tensor], Tensor]
 
 
+class SoftTargets(NamedTuple):
+    """In place of ids: a row for each scored token, and what to make of logits and such rows."""
+
+    rows: Tensor
+    differentiate: Callable[[Tensor, Tensor], Tensor]
+
+
 class Head(nn.Linear):
     """The loss runs inside this module's forward because that is when ZeRO-3 gathers its weight."""
 
@@ -39,14 +48,21 @@ class Head(nn.Linear):
         self.softmax: Callable[[Tensor, Tensor], Tensor] = softmax_in_place
         self.differentiate: Callable[[Tensor, Tensor], Tensor] = self._differentiate
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, each: bool = False) -> Tensor:
+    def forward(
+        self, hidden: Tensor, targets: Tensor | SoftTargets | None = None, each: bool = False
+    ) -> Tensor:
         """The summed loss of `targets`, or `each` one's log-probability; with none, the logits."""
         if targets is None:
-            return super().forward(hidden)
+            return linear(hidden, self.weight, None)
         device = hidden.device.type
         autocast = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if autocast else self.weight.dtype
-        inputs = hidden, self.weight, targets, Kernels(dtype, self.differentiate)
+        soft = (
+            targets
+            if isinstance(targets, SoftTargets)
+            else SoftTargets(targets, self.differentiate)
+        )
+        inputs = hidden, self.weight, soft.rows, Kernels(dtype, soft.differentiate)
         if each or not torch.is_grad_enabled():
             log_probabilities = LogProbabilities.apply(*inputs)
             return log_probabilities if each else -log_probabilities.sum()

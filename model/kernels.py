@@ -4,6 +4,7 @@ There, torch builds the first two out of small steps and keeps each step's resul
 norm, and compiling fuses both, so those take the plain formulas.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -14,24 +15,48 @@ from torch.nn import functional
 CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 CONVOLVES = "AMD" in CPU.get("cpu_name", "") and CPU.get("avx512_f", False)
 LEAST_ROWS, LEAST_PRODUCTS = 64, 2**23  # Below these, a convolution gains nothing.
+FEW_ROWS, LEAST_WEIGHTS = 128, 2**14
 DILATION = [2, 2]  # It changes no 1 x 1 kernel, but makes torch choose oneDNN on one thread too.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    large = CONVOLVES and _by_hand(x) and len(x) >= max(LEAST_ROWS, LEAST_PRODUCTS / weight.numel())
-    if not large or torch.is_autocast_enabled("cpu"):
+    if not _by_hand(x) or torch.is_autocast_enabled("cpu") or weight.numel() < LEAST_WEIGHTS:
         return functional.linear(x, weight, bias)
-    return Convolution.apply(x, weight) if bias is None else Convolution.apply(x, weight) + bias
+    if 0 < len(x) < FEW_ROWS and not torch.is_grad_enabled():
+        product = _of_few_rows(x, weight)
+    elif CONVOLVES and len(x) >= max(LEAST_ROWS, LEAST_PRODUCTS / weight.numel()):
+        product = Convolution.apply(x, weight)
+    else:
+        return functional.linear(x, weight, bias)
+    return product if bias is None else product + bias
+
+
+def _of_few_rows(x: Tensor, weight: Tensor) -> Tensor:
+    """As in generation. The weight goes on the left, where it is read once and not repacked."""
+    if CONVOLVES and len(x) > 2:
+        image = functional.conv2d(_as_image(weight), x[..., None, None], dilation=DILATION)
+        return image[0, :, :, 0].contiguous()
+    parts = math.gcd(len(weight), torch.get_num_threads())  # Or one thread would read all of it.
+    columns = torch.bmm(weight.view(parts, -1, weight.shape[1]), x.T.expand(parts, -1, -1))
+    return columns.view(-1, len(x)).T.contiguous()
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if _by_hand(x):
+    if _by_hand(x) and torch.is_grad_enabled():
         return RootMeanSquareNorm.apply(x, weight, eps)
+    if _by_hand(x):
+        return (x * _norm_scale(x, eps)).mul_(weight)
     return functional.rms_norm(x, x.shape[-1:], weight, eps).type_as(x)
 
 
+def _norm_scale(x: Tensor, eps: float) -> Tensor:
+    squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
+    return squares.div_(x.shape[-1]).add_(eps).rsqrt_()
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return Gate.apply(gate, up) if _by_hand(gate) else functional.silu(gate) * up
+    by_hand = _by_hand(gate) and torch.is_grad_enabled()
+    return Gate.apply(gate, up) if by_hand else functional.silu(gate) * up
 
 
 def lookup(ids: Tensor, table: Tensor) -> Tensor:
@@ -49,8 +74,7 @@ def _by_hand(x: Tensor) -> bool:
 class RootMeanSquareNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
-        scale = squares.div_(x.shape[-1]).add_(eps).rsqrt_()
+        scale = _norm_scale(x, eps)
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 

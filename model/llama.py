@@ -13,11 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from data.batch import Batch
 from model.attention import Attend, WithinDocuments, over_shared
 from model.config import LlamaConfig
-from model.head import Head
+from model.head import Head, SoftTargets
 from model.kernels import linear, lookup, rms_norm, swiglu
 from model.rotary import Rotary, Rotation, rotate
 
-Output = Literal["loss", "log_probabilities", "rewards", "logits"]
+Output = Literal[
+    "loss", "log_probabilities", "token_log_probabilities", "rewards", "hidden", "logits"
+]
 
 
 class Embedding(nn.Embedding):
@@ -146,13 +148,22 @@ class Llama(nn.Module):
         if self.config.tie_embeddings and not self.config.reward:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def forward(self, batch: Batch, output: Output, caches: Sequence[Attend] = ()) -> Tensor:
+    def forward(
+        self,
+        batch: Batch,
+        output: Output,
+        caches: Sequence[Attend] = (),
+        temperature: float = 1,
+        soft: SoftTargets | None = None,
+    ) -> Tensor:
         """One of:
 
-        loss               [], summed over the scored tokens
-        log_probabilities  [documents], of each one's scored tokens
-        rewards            [documents], from a reward model, at each one's last token
-        logits             [scored, vocabulary], for generation, which brings its `caches`
+        loss                     [], summed over the scored tokens, or over `soft` targets
+        log_probabilities        [documents], of each one's scored tokens
+        token_log_probabilities  [scored], at a `temperature`
+        rewards                  [documents], from a reward model, at each one's last token
+        hidden                   [scored, dim]
+        logits                   [scored, vocabulary], for generation, which brings its `caches`
         """
         device, dtype = batch.input_ids.device.type, self.autocast_dtype
         with torch.autocast(device, dtype, enabled=bool(dtype)):
@@ -166,8 +177,14 @@ class Llama(nn.Module):
                 # Under sequence parallelism, a document may end among another rank's tokens.
                 return self.sum_over_ranks(rewards * (rows == ends - 1))
             hidden = self._hidden(batch, batch.scored)  # [scored, dim]
+            if output == "hidden":
+                return hidden
+            if output == "token_log_probabilities":
+                return self.lm_head(hidden / temperature, batch.targets, True)
             each = output == "log_probabilities"
-            scores = self.lm_head(hidden, batch.targets, each)  # [scored] if `each`, else []
+            scores = self.lm_head(
+                hidden, soft or batch.targets, each
+            )  # [scored] if `each`, else []
         if each:  # From [scored] to [documents].
             owners = torch.searchsorted(ends, batch.scored, right=True)
             sums = scores.new_zeros(len(ends), dtype=torch.float64)

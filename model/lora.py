@@ -1,6 +1,8 @@
 """LoRA, through peft."""
 
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -38,3 +40,14 @@ def add_adapters(model: Llama, args: LoraArguments, embeddings: bool) -> None:
     whole = r"^score|embed_tokens|^lm_head" if embeddings else r"^score"
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(".lora_" in name or bool(re.search(whole, name)))
+
+
+@contextmanager
+def without_adapters(model: torch.nn.Module) -> Iterator[None]:
+    """They still run, so that ZeRO-3 meets the modules that it expects."""
+    scales: list[Any] = [layer.scaling for layer in model.modules() if hasattr(layer, "lora_A")]
+    with ExitStack() as stack:
+        for scale in scales:
+            stack.callback(scale.update, dict(scale))
+            scale.update(dict.fromkeys(scale, 0.0))
+        yield

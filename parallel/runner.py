@@ -1,26 +1,31 @@
 """Running a model on examples that are shared out among the ranks."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from data.batch import Batch, collate
 from data.loader import Collated, balanced_shards
 from data.tokens.lengths import Example
 from model.compiling import Compiler
+from model.config import LlamaConfig
+from model.generation.decoding import Prompts, Reply, Seed, TokenSource
+from model.generation.sampling import Sampling
 from model.llama import Llama, Output
+from model.vocabulary import Vocabulary
 from parallel.ranks import Ranks
 
 MOST_AT_ONCE = 2**16  # Examples that are held in memory to be sorted by length.
+SLOTS = {"cpu": 32, "cuda": 64}  # Sequences that a rank generates at once.
 
 
 @dataclass
@@ -28,6 +33,7 @@ class ModelRunner:
     module: nn.Module  # A Llama, or an engine around one.
     ranks: Ranks
     micro_batch_size: int
+    in_step: bool = False  # Every forward pass needs all ranks, as under ZeRO-3.
 
     def accumulation_steps(self, examples: int) -> int:
         return math.ceil(examples / (self.ranks.data_size * self.micro_batch_size))
@@ -40,6 +46,15 @@ class ModelRunner:
         shards = balanced_shards(lengths, ranks.data_size * count)
         for shard in shards[ranks.rank // ranks.peers :: ranks.data_size]:
             yield shard, self.collate([examples[row] for row in shard])
+
+    def in_stretches(self, examples: Sequence[Example]) -> Iterator[tuple[slice, Batch]]:
+        """As `micro_batches`, but neighbours stay together, to share their prompt. Each comes with
+        its stretch of all the examples' scored tokens."""
+        ranks, starts = self.ranks, np.cumsum([0, *(example.scored for example in examples)])
+        count = ranks.data_size * max(self.accumulation_steps(len(examples)), 1)
+        edges = list(pairwise(len(examples) * number // count for number in range(count + 1)))
+        for first, last in edges[ranks.rank // ranks.peers :: ranks.data_size]:
+            yield slice(starts[first], starts[last]), self.collate(examples[first:last])
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         ranks = self.ranks
@@ -65,6 +80,40 @@ class ModelRunner:
                         found[torch.from_numpy(shard), : values.shape[1]] = values
             parts.append(self.ranks.sum(self.ranks.without_repeats(found)).cpu().numpy())
         return np.concatenate(parts)
+
+    def per_token(
+        self, examples: Sequence[Example], measure: Callable[[nn.Module, Batch], Tensor]
+    ) -> NDArray[np.float32]:
+        found = torch.zeros(sum(example.scored for example in examples), device=self.ranks.device)
+        with self.evaluating():
+            for tokens, batch in self.in_stretches(examples):
+                found[tokens] = measure(self.module, batch.to(found.device))
+        return self.ranks.sum(found).cpu().numpy()
+
+    def generate(
+        self,
+        config: LlamaConfig,
+        vocabulary: Vocabulary,
+        prompts: Prompts,
+        seeds: Sequence[Seed],
+        sampling: Sampling,
+    ) -> list[Reply]:
+        """Each rank answers a stretch of the prompts, and all get all replies."""
+        ranks, turn = self.ranks, self.ranks.rank // self.ranks.peers
+        own = slice(*(len(prompts) * n // ranks.data_size for n in (turn, turn + 1)))
+
+        def any_rank(busy: bool) -> bool:
+            return (
+                bool(ranks.sum(torch.tensor(int(busy), device=ranks.device)))
+                if self.in_step
+                else busy
+            )
+
+        how = ranks.device, vocabulary.stop_ids, vocabulary.size, SLOTS[ranks.device.type], any_rank
+        with self.evaluating():
+            source = TokenSource(self.module, config.n_layers, *how)
+            replies = list(source.replies(prompts[own], seeds[own], sampling))
+        return [reply for share in ranks.gather(replies)[:: ranks.peers] for reply in share]
 
     def with_bar(self, items: Iterable[Any]) -> Iterable[Any]:
         hidden = None if self.ranks.is_first else True  # None shows it on a terminal only.

@@ -53,6 +53,10 @@ class Checkpoint:
         every = self.run.settings.get("train.keep_every", 0)
         return bool(every) and self.state.step % every == 0
 
+    @property
+    def shortfall(self) -> float | None:
+        return self.state.shortfall(self.run.best_by)
+
     def write_state(self, folder: Path) -> None:
         raw = {"format_version": FORMAT_VERSION, **asdict(self.state), **asdict(self.run)}
         raw["files"] = self.files
@@ -98,12 +102,9 @@ def refuse_newer(path: Path, version: int) -> None:
 
 
 def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    """The one with the lowest eval loss; the newest, if none was evaluated."""
-    scored = [c for c in checkpoints if c.state.eval_loss is not None]
-    if scored:
-        return min(
-            scored, key=lambda c: (c.state.eval_loss, c.state.step, "step-" not in c.path.name)
-        )
+    """The one with the lowest eval loss, or the highest score; the newest, if none has one."""
+    if scored := [c for c in checkpoints if c.shortfall is not None]:
+        return min(scored, key=lambda c: (c.shortfall, c.state.step, "step-" not in c.path.name))
     return max(checkpoints, key=lambda c: c.state.step, default=None)
 
 

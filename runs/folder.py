@@ -153,14 +153,17 @@ class RunFolder:
 
     def _take_over(self, start: Checkpoint, run: RunRecord, place: dict[str, Any]) -> None:
         """A branch gets its own copy of its start, and of the best checkpoint before that."""
-        state = replace(start.state, loader=place)
+        state = replace(start.state, loader=start.state.loader | place)
         if run.data_fingerprint != start.run.data_fingerprint:
             state.has_new_data = True
         had_stopped = 0 < run.settings["train.early_stopping"] <= state.stale_evals
         if had_stopped or state.has_new_data or not _is_same_course(run, start.run):
             state.stale_evals = 0
         if run.id != start.run.id:  # Its losses so far were measured on other examples.
-            state.eval_loss, state.start_eval_loss = None, None
+            state.eval_loss = state.start_eval_loss = state.eval_score = state.start_eval_score = (
+                None
+            )
+            state.has_new_data = True
         self.checkpoints.start = replace(start, state=state)
         # Under our settings, so that the command can be repeated before the first save.
         ours = replace(run, layout=start.run.layout, settings=run.settings | {"train.save": "all"})

@@ -50,7 +50,7 @@ def upgraded(raw: dict[str, Any], logged_step: int = 0) -> dict[str, Any]:
             "finished": logged_step >= raw["steps"],
         }
     if raw["format_version"] <= 2:
-        raw = raw | {"sources": {}, "shards": "", "sample": 0}
+        raw = raw | {"sources": {}, "shards": "", "sample": 0, "task_fingerprint": ""}
         raw |= {"origin": [0, 0.0], "loader": _as_places(raw)}
     return raw | {"format_version": FORMAT_VERSION}
 

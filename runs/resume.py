@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from config import scoring
 from config.arguments import OPTIONS, ModelArguments, RunArguments
 from config.defaults import NO_HISTORY, PATH_KEYS, History, Rates
 from config.errors import UserError
@@ -28,7 +29,15 @@ from runs.sources import open_folder, open_source
 from runs.state import RunRecord
 
 UNSAID = ("output_dir", "resume_from", "deepspeed", "train.stop_at_step")
-PLACES = ("output_dir", "resume_from", "deepspeed_config", "data.train", "data.eval", *PATH_KEYS)
+PLACES = (
+    "output_dir",
+    "resume_from",
+    "deepspeed_config",
+    "data.train",
+    "data.eval",
+    *PATH_KEYS,
+    *scoring.KEYS,
+)
 FIXED = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "same"]
 BRANCHED = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "at a branch"]
 FREE = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "any"]
@@ -45,7 +54,7 @@ def with_run_defaults(args: RunArguments, folder: RunFolder) -> RunArguments:
     if not (earlier := folder.earlier):
         return args
     old, new = earlier.settings, args.settings()
-    unset = old.keys() - args.given - {*earlier.given, *FREE, "optim.decay_steps"}
+    unset = old.keys() - args.given - {*earlier.given, *FREE, *scoring.KEYS, "optim.decay_steps"}
     if folder.is_new_branch and old["data.train"] != new["data.train"]:
         unset.discard("train.epochs")  # They may have been chosen for little data.
     for key in old.keys() & new.keys():
@@ -117,6 +126,10 @@ def refuse_other_run(run: RunRecord, folder: RunFolder, order: Order, added_toke
     about_examples, data, found = differences(old, new, ABOUT_EXAMPLES), order.data, []
     if run.source_fingerprint != earlier.source_fingerprint:
         found += differences(old, new, [SOURCE]) or [f"the weights of --{SOURCE} have changed"]
+    if run.task_fingerprint != earlier.task_fingerprint:
+        found += differences(old, new, ["distill.teacher"]) or [
+            "the teacher's weights have changed"
+        ]
     for key, value in earlier.architecture.items():
         if run.architecture[key] != value:
             found.append(f"the model's {key} was {value} and is now {run.architecture[key]}")
@@ -166,6 +179,7 @@ def refuse_unlike_ranks(runs: list[RunRecord]) -> None:
         differs = {
             "the DeepSpeed file or the device is another": run.layout != first.layout,
             "the data has other content": run.data_fingerprint != first.data_fingerprint,
+            "the teacher has other weights": run.task_fingerprint != first.task_fingerprint,
             f"--{SOURCE} has other weights": run.source_fingerprint != first.source_fingerprint,
         }
         if found := found + [fault for fault, holds in differs.items() if holds]:

@@ -140,11 +140,17 @@ class Terminal(Sink):
             if "eval_perplexity" in line:
                 held_out += f"perplexity {line['eval_perplexity']:.4g}, "
                 held_out += f"{line['eval_bits_per_byte']:.3f} bits a byte, "
+            if "eval_score" in line:
+                held_out += "score {eval_score:.4g} ({eval_cut_short:.0%} cut short), ".format(
+                    **line
+                )
             if "eval_accuracy" in line:
                 held_out += "accuracy {eval_accuracy:.1%}, margin {eval_margin:.3f}, ".format(
                     **line
                 )
-            log.info("%s: %straining sample %.4f", step, held_out, line["sample_loss"])
+            only_scored = "eval_score" in line and "eval_loss" not in line
+            sampled = "" if only_scored else f"training sample {line['sample_loss']:.4f}"
+            log.info("%s: %s", step, (held_out + sampled).removesuffix(", "))
         if sources := losses_by_source(line):
             log.info("  %s", ", ".join(f"{name} {loss:.4f}" for name, loss in sources.items()))
         for sample in line.get("samples", []):
@@ -155,6 +161,11 @@ class Terminal(Sink):
 
 
 def _training(line: Metrics) -> str:
+    if "reward" in line:  # Its loss reads near zero.
+        return (
+            "reward {reward:.4g}, reply length {reply_length:.0f}, {cut_short:.0%} cut short, "
+            "{no_signal:.0%} of groups with no signal, lr {lr:.2e}"
+        ).format(**line)
     speed = line["tokens_per_second"]
     share = f" ({line['mfu']:.0%} of peak)" if "mfu" in line else ""
     return f"loss {line['train_loss']:.4f}, lr {line['lr']:.2e}, {speed:,.0f} tokens/s{share}"

@@ -1,5 +1,6 @@
 """From --model.source to a model's files. A run folder stands for its best checkpoint."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from config.arguments import ModelArguments
@@ -42,3 +43,10 @@ def open_folder(name: str, args: ModelArguments) -> ModelSource:
         return AdapterSource(files, args, lambda base: open_source(ModelArguments(source=base)))
     is_meta = files.is_local and files.find(PARAMS) and not files.find("config.json")
     return (MetaSource if is_meta else ModelSource)(files, args)
+
+
+def is_adapter(name: str | None) -> bool:
+    """A source that is gone is taken to be none."""
+    with suppress(UserError):
+        return isinstance(open_source(ModelArguments(source=name)), AdapterSource)
+    return False

@@ -43,6 +43,7 @@ class RunRecord:
     layout: Layout
     data_fingerprint: dict[str, str]  # Of the train and the eval examples.
     source_fingerprint: str | None
+    task_fingerprint: str  # Of a teacher.
     id: str  # Its checkpoints have the same.
     given: list[str]  # The options that its first command set. The others keep their values.
     held_out: str | None  # Rows, or a stream's keys, as `pack_rows` writes them.
@@ -51,6 +52,10 @@ class RunRecord:
     sample: int  # The characters that a stream reads of each source before it starts.
     origin: list[float]  # The step and the epoch from which epochs are counted in today's steps.
     architecture: dict[str, Any]  # What a config.json says and no weight's shape does.
+
+    @property
+    def best_by(self) -> str:
+        return self.settings.get("train.best_by", "loss")
 
     @property
     def stamps(self) -> set[int]:
@@ -73,8 +78,11 @@ class TrainState:
     train_loss: float | None = None  # Of this step.
     eval_loss: float | None = None  # At this step, if it was measured.
     start_eval_loss: float | None = None
-    start_sample_loss: float = 0.0
+    start_sample_loss: float | None = 0.0  # None where the run does not aim to lower it.
     best_eval_loss: float | None = None
+    eval_score: float | None = None
+    start_eval_score: float | None = None
+    best_eval_score: float | None = None
     stale_evals: int = 0  # Since the best.
     skipped_steps: int = 0
     bad_streak: int = 0
@@ -83,6 +91,21 @@ class TrainState:
     overflows: int = 0  # Since the loss scale last grew.
     has_new_data: bool = False  # Set at a branch, until the losses to start from are measured.
     loader: dict[str, Any] = field(default_factory=dict)  # Its place in the data.
+
+    def shortfall(self, by: str) -> float | None:
+        """What the best checkpoint has least of: its loss, or minus its score."""
+        return (
+            self.eval_loss
+            if by == "loss"
+            else None
+            if self.eval_score is None
+            else -self.eval_score
+        )
+
+    def best_shortfall(self, by: str) -> float | None:
+        return TrainState(eval_loss=self.best_eval_loss, eval_score=self.best_eval_score).shortfall(
+            by
+        )
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> "TrainState":

@@ -29,7 +29,7 @@ from runs.state import RunRecord, TrainState
 
 T = TypeVar("T")
 DAMAGED, LINKS = "damaged-", ("best", "latest")
-OUR_NAME = re.compile(r"step-\d+(_loss-[\d.]+)?")
+OUR_NAME = re.compile(r"step-\d+(_loss-[\d.]+|_score--?[\d.]+)?")
 OUR_DRAFT = re.compile(
     rf"{DRAFT}(\w+-)?(step-\d+.*|base|best|latest|probe|run.json|config.yaml|metrics.jsonl|losses.pkl)"
 )
@@ -172,8 +172,9 @@ class CheckpointStore:
     @contextmanager
     def _writing(self, state: TrainState, run: RunRecord) -> Iterator[OutputFolder]:
         """A folder for all ranks to write into. It becomes a checkpoint if the block succeeds."""
-        loss = "" if state.eval_loss is None else f"_loss-{state.eval_loss:.4f}"
-        path = self.folder / f"step-{state.step:06d}{loss}"
+        value = state.eval_loss if run.best_by == "loss" else state.eval_score
+        measured = "" if value is None else f"_{run.best_by}-{value:.4f}"
+        path = self.folder / f"step-{state.step:06d}{measured}"
         doing, drafting = f"saving {path}", ExitStack()
 
         def publish() -> None:

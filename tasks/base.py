@@ -1,9 +1,9 @@
 """A task: which records it reads, how they become steps, and the loss on a micro-batch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -17,12 +17,24 @@ from data.loader import Collated, Loader, PrefetchingLoader, Step
 from data.order.steps import Order
 from data.order.table import shuffled
 from data.records.schemas import RecordKind
-from data.splits import Splits, named_parts
+from data.splits import Sizes, Splits, named_parts
 from data.tokens.lengths import Example
+from model.build import ModelSpec
 from model.llama import Output
 from parallel.ranks import Ranks
 from parallel.runner import ModelRunner
 from runs.checkpoint import Checkpoint
+from tasks.scoring.functions import Scorer
+
+
+class Host(Protocol):
+    """What a task may ask of the trainer."""
+
+    ranks: Ranks
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+    def source_model(self, to_keep: bool = False) -> ModelRunner: ...
 
 
 class Task:
@@ -32,10 +44,13 @@ class Task:
     output: Output  # What it asks the model for.
     unit = "examples"  # What `count` counts.
     has_reference = False
+    has_eval_loss = True
+    scorer: Scorer | None = None  # Of its own replies, and by default of the eval replies.
     order_class = Order
 
     def __init__(self, args: RunArguments) -> None:
         self.batch_size, self.seed = args.train.batch_size, args.seed
+        self.examples_in_step = self.batch_size
 
     def sums(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """The `loss`, and any other metrics, summed over a micro-batch.
@@ -43,6 +58,9 @@ class Task:
         The trainer divides once, by the step's count, so that no layout changes the mean.
         """
         raise NotImplementedError
+
+    def eval_sums(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        return self.sums(model, batch)
 
     def count(self, examples: list[Example]) -> int:
         return len(examples)
@@ -98,7 +116,7 @@ class Task:
             count += step.divisor
             with runner.evaluating():
                 for batch in runner.with_bar(step.batches):
-                    for name, value in self.sums(runner.module, batch).items():
+                    for name, value in self.eval_sums(runner.module, batch).items():
                         totals[name] = totals.get(name, 0) + value.double()
         sums = runner.ranks.sum(runner.ranks.without_repeats(torch.stack([*totals.values()])))
         return dict(zip(totals, sums.tolist(), strict=True)), count
@@ -108,7 +126,17 @@ class Task:
     ) -> dict[str, float]:
         return {}
 
-    def prepare(self, data: Splits, source_model: Callable[[], ModelRunner]) -> None:
+    def open(self, model: ModelSpec, data: Splits) -> None:
+        """Find and check what else the task needs, before anything is written."""
+
+    def sizes(self, data: Splits) -> Sizes:
+        return data.sizes
+
+    def fingerprint(self) -> str:
+        """Of any other model that the result depends on."""
+        return ""
+
+    def prepare(self, data: Splits, host: Host) -> None:
         """Called before the first step, and after `load_state_dict`."""
 
     def state_dict(self) -> dict[str, np.ndarray]:

@@ -25,6 +25,7 @@ from data.records.schemas import RecordKind, read_chat_or_text
 from data.splits import Splits, named_parts
 from data.tokens.lengths import Example
 from parallel.runner import ModelRunner
+from tasks.base import Host
 from tasks.reference import WithReference
 
 
@@ -113,7 +114,7 @@ class Kto(WithReference):
         joint = np.fromiter(map(self.joint_checksum, own.tolist(), own[others].tolist()), np.uint64)
         return joint, lambda index: self.mismatch(examples[index], examples[others[index]])
 
-    def prepare(self, data: Splits, source_model: Callable[[], ModelRunner]) -> None:
+    def prepare(self, data: Splits, host: Host) -> None:
         self.seq_len = data.seq_len
         good = int(data.train.column("label").sum())
         bad = len(data.train) - good
@@ -121,4 +122,4 @@ class Kto(WithReference):
         if max(pulls) > 2 * min(pulls):
             advice = "--kto.desirable_weight and --kto.undesirable_weight can even that out"
             log.warning("%d replies are labelled good and %d bad; %s", good, bad, advice)
-        super().prepare(data, source_model)
+        super().prepare(data, host)

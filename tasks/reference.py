@@ -8,8 +8,7 @@ from config.arguments import RunArguments
 from config.logs import log
 from data.splits import Splits
 from data.tokens.lengths import Example
-from parallel.runner import ModelRunner
-from tasks.base import Task
+from tasks.base import Host, Task
 
 
 class WithReference(Task):
@@ -30,7 +29,7 @@ class WithReference(Task):
         for examples in (data.train, data.evaluated):
             yield examples.column("checksum"), examples.__getitem__
 
-    def prepare(self, data: Splits, source_model: Callable[[], ModelRunner]) -> None:
+    def prepare(self, data: Splits, host: Host) -> None:
         source = None
         for checksums, example in self.to_measure(data):
             missing = np.flatnonzero(~np.isin(checksums, self._table["checksums"]))
@@ -38,7 +37,7 @@ class WithReference(Task):
                 continue
             if not source:
                 log.info("Measuring the source model's log-probabilities, once")
-                source = source_model()
+                source = host.source_model()
             found = source.per_document(map(example, missing.tolist()), self.output)
             new = {"checksums": checksums[missing], "log_probabilities": found}
             table = {name: np.concatenate([old, new[name]]) for name, old in self._table.items()}

@@ -25,6 +25,7 @@ import cli
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests/cases"  # Model-written.
+REWARDS = ROOT / "tests/rewards.py"
 STOCK = Path(find_spec("trl").origin).parent / "chat_templates"
 WORDS = "red green blue cat dog owl runs sleeps sings under over near hill lake barn".split()  # noqa: SIM905
 # Widths that 3 ranks do not divide, and grouped queries.
@@ -222,7 +223,7 @@ def saved_steps(folder):
 
 
 def weights(checkpoint):
-    files = [*checkpoint.glob("model-*.safetensors")] or [checkpoint / "model.safetensors"]
+    files = [*checkpoint.glob("*model*.safetensors")] or [checkpoint / "model.safetensors"]
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 

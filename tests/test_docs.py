@@ -61,6 +61,7 @@ def test_the_tutorial_runs(tmp_path, monkeypatch):
     run_in_small("docs/tutorial.md", monkeypatch)
     folder = tmp_path / "checkpoints/tutorial"
     assert "eval_accuracy" in metrics(folder / "dpo")[-1]
+    assert "eval_score" in metrics(folder / "grpo")[-1]
     assert (folder / "hf/model.safetensors").exists() and (folder / "model.gguf").exists()
 
 

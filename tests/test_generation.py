@@ -4,7 +4,9 @@ import io
 import json
 import math
 from collections import Counter
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -23,7 +25,8 @@ from references import load, random_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
-from model.generation.sampling import Sampling, TokenSource
+from model.generation.decoding import TokenSource
+from model.generation.sampling import Sampling
 
 PROMPTS = ["red cat", "[owl, dog]", "sings near the old barn"]
 GREEDY = "--temperature 0 --max_new_tokens 30"
@@ -52,10 +55,12 @@ def reference_reply(run, *turns):
     return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def test_prompts_of_uneven_length_that_stop_at_other_times_match_transformers(tmp_path):
+@pytest.mark.parametrize("slots", [2, 32])
+def test_prompts_of_uneven_length_that_stop_at_other_times_match_transformers(tmp_path, slots):
     reference = random_model(eos_token_id=None)
     reference.save_pretrained(tmp_path)
     prompts, stops = documents(5, 1, 17, 9), [3, 73]
+    prompts += [prompts[2]] * 3 + [prompts[2][:9], prompts[2][:12] + prompts[0]]
     expected = [
         reference.generate(
             torch.tensor([ids]), max_new_tokens=280, do_sample=False, eos_token_id=stops
@@ -63,8 +68,8 @@ def test_prompts_of_uneven_length_that_stop_at_other_times_match_transformers(tm
         for ids in prompts
     ]
     found = [[] for _ in prompts]
-    for index, token in TokenSource(ours(tmp_path), 2, CPU, stops, 258)(
-        prompts, [0] * 4, Sampling(280)
+    for index, token in TokenSource(ours(tmp_path), 2, CPU, stops, 258, slots)(
+        prompts, [0] * 9, Sampling(280)
     ):
         found[index].append(token)
     assert found == [[token for token in ids if token not in stops] for ids in expected]
@@ -73,13 +78,13 @@ def test_prompts_of_uneven_length_that_stop_at_other_times_match_transformers(tm
 
 @pytest.mark.parametrize("temperature, top_p", [(1.0, 1.0), (0.5, 0.9), (2.0, 0.6), (1.0, 1e-6)])
 def test_tokens_are_drawn_with_transformers_probabilities(temperature, top_p):
-    logits, count = torch.tensor([[0.3, 2.0, -1.0, 1.1, 0.0]]), 10_000
+    logits, count = torch.tensor([[0.3, 2.0, -1.0, 1.1, 0.0]]), 50_000
     scores = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(temperature)(None, logits))
-    draws = (torch.arange(count) + 0.5) / count
-    chosen = Sampling(1, temperature, top_p).choose(logits.expand(count, -1), draws)
-    torch.testing.assert_close(
-        chosen.bincount(minlength=5) / count, scores.softmax(1)[0], atol=2e-4, rtol=0
-    )
+    streams = [np.random.RandomState(0)] * count
+    with patch("model.generation.sampling.BLOCK", 2):
+        chosen = Sampling(1, temperature, top_p).choose(logits.expand(count, -1), streams)
+    shares, expected = chosen.bincount(minlength=5) / count, scores.softmax(1)[0]
+    assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
 
 
 @pytest.mark.parametrize("name", ["p.txt", "p.csv", "p.jsonl"])

@@ -26,7 +26,8 @@ from helpers import (
 from models import batch_of, documents, logits, ours, related_documents
 from references import random_model, transformers_loss
 
-from model.generation.sampling import Sampling, TokenSource
+from model.generation.decoding import TokenSource
+from model.generation.sampling import Sampling
 from parallel.ranks import alone
 from trainer.planning.hardware import Machine
 

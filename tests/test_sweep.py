@@ -10,7 +10,17 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import WORDS, labelled_records, metrics, ok, on_ranks, words, write_jsonl, zero_file
+from helpers import (
+    REWARDS,
+    WORDS,
+    labelled_records,
+    metrics,
+    ok,
+    on_ranks,
+    words,
+    write_jsonl,
+    zero_file,
+)
 from peft import LoraConfig, get_peft_model
 from references import random_model
 from safetensors.torch import load_file
@@ -22,6 +32,7 @@ from runs.checkpoint import Checkpoint
 from runs.optimizer_state import read_moments
 
 MIXES, FIRST_SEED = 100, int(os.environ.get("LLAMATRAIN_SWEEP_SEED", 0))
+ROLLOUTS = "--grpo.group_size 3 --grpo.max_new_tokens 4 --grpo.updates 2 --grpo.beta 0.1"
 # Each method's flags, and the source that gives all of its tensors a gradient from step 1 on.
 METHODS = {
     "full": ("", "untied"),
@@ -38,6 +49,8 @@ METHODS = {
     "reward": ("--task reward", "reward"),
     "dpo": ("--task dpo", "tied"),
     "kto": ("--task kto", "untied"),
+    "distill": ("--task distill --distill.teacher ROOT/qwen3", "tied"),
+    "grpo": (f"--task grpo --grpo.reward {REWARDS}:some_groups {ROLLOUTS}", "untied"),
 }
 
 
@@ -71,11 +84,12 @@ def draw(seed):
         micro=rng.choice([1, 1, 2, 3]),
         zero=rng.choice(["zero0", "zero1", "zero2", "zero2", "zero3", "zero2_offload"]),
         compiled=rng.random() < 0.6,
-        bf16=rng.random() < 0.4,
+        bf16=rng.random() < 0.4 and method != "grpo",  # Its rounding changes the rollouts.
         small_buckets=rng.random() < 0.6,
         overlap=rng.random() < 0.5,
         recomputed=rng.random() < 0.3,
-        split=rng.choice(["", "", "sequence", "" if method == "muon" else "tensor"]),
+        split=rng.choice(["", "", "sequence", "" if method == "muon" else "tensor"])
+        * (method not in ("distill", "grpo")),
     )
 
 
@@ -132,13 +146,13 @@ def root(tmp_path_factory):
 
 def command(root, mix, name):
     flags, source = METHODS[mix.method]
-    rows = records(mix.data, pairs="--task" in flags)
+    rows = records(mix.data, pairs=mix.method in ("reward", "dpo", "kto"))
     rows = labelled_records(rows) if mix.method == "kto" else rows
     data = write_jsonl(root / f"{name}.jsonl", rows)
     return words(
         "train --train.max_steps 3 --train.log_every 1 --data.eval_fraction 0 --optim.lr 1e-5",
         *(
-            flags,
+            flags.replace("ROOT", str(root)),
             "--model.source",
             root / source,
             "--data.train",

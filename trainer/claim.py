@@ -6,6 +6,7 @@ from importlib import import_module
 import numpy as np
 import torch
 
+from config import scoring
 from config.arguments import RunArguments, TrainArguments
 from config.errors import UserError
 from config.logs import log
@@ -19,6 +20,7 @@ from runs import resume
 from runs.folder import RunFolder
 from runs.state import RunRecord, pack_rows
 from runs.store import CheckpointStore
+from tasks.base import Task
 from trainer.planning.hardware import device_memory
 from trainer.planning.plan import Plan
 from trainer.summary import doubts, open_run, overview
@@ -28,12 +30,12 @@ FINISHED = "The run in %s has already finished, at step %d.%s"
 
 
 def claim_run(
-    run: RunFolder, args: RunArguments, model: ModelSpec, order: Order, plan: Plan
+    run: RunFolder, args: RunArguments, model: ModelSpec, task: Task, order: Order, plan: Plan
 ) -> bool:
     """False if the folder's run has no step left for this command."""
     start, steps, data = run.checkpoints.start, plan.rates.steps, order.data
     with run.ranks.reading("the model"):
-        record = _record(run, args, model, data, plan)
+        record = _record(run, args, model, task, data, plan)
     resume.refuse_unlike_ranks(run.ranks.gather(record))
     resume.refuse_other_run(record, run, order, bool(model.vocabulary.added))
     if _is_done(run, args.train, steps):
@@ -58,12 +60,14 @@ def claim_run(
 
 
 def _record(
-    run: RunFolder, args: RunArguments, model: ModelSpec, data: Splits, plan: Plan
+    run: RunFolder, args: RunArguments, model: ModelSpec, task: Task, data: Splits, plan: Plan
 ) -> RunRecord:
     settings, old = args.settings() | plan.settings() | {"data.seq_len": data.seq_len}, run.earlier
     examples = {"train": data.fingerprint, "eval": data.evaluated.fingerprint()}
     source = resume.source_fingerprint(args.model, model.source, run.checkpoints.start, run.ranks)
     comparable = old and old.data_fingerprint["eval"] == examples["eval"]
+    judged_alike = old and all(old.settings.get(k) == settings[k] for k in (*scoring.KEYS,))
+    comparable = comparable and (judged_alike or args.train.best_by == "loss")
     held, sources = data.eval.rows[: None if data.is_held_out else 0], {}
     if data.stream:
         held = data.stream.held_out
@@ -77,6 +81,7 @@ def _record(
         layout=plan.setup.layout,
         data_fingerprint=examples,
         source_fingerprint=source,
+        task_fingerprint=task.fingerprint(),
         id=old.id if old and comparable else resume.identify(settings, examples, source),
         given=old.given if old and not run.is_new_branch else sorted(args.given),
         held_out=pack_rows(held),

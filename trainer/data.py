@@ -1,5 +1,6 @@
 """A command's data: its tokenizer, its examples, and which of them are held out."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from model.formats.source import ModelSource
 from model.vocabulary import Vocabulary, open_vocabulary
 from runs.folder import RunFolder
 from runs.migrations import held_out_rows
+from runs.sources import find_checkpoint
 from runs.state import RunRecord, unpack_rows
 
 HOLDING_OUT = ("data.eval_fraction", "train.eval_examples")
@@ -32,7 +34,7 @@ def load_data(
 ) -> tuple[Vocabulary, Splits]:
     """A `run` that is under way keeps its tokenizer and its split."""
     data, start = args.data, run and run.checkpoints.start
-    corpus, eval_corpus = find_corpora(data, kind)
+    corpus, eval_corpus = find_corpora(data, kind, bool(args.train.eval_metric))
     if not corpus:
         raise UserError("--data.train is missing: name a file, a folder or a hub data set")
     corpora = [corpus, *filter(None, [eval_corpus])]
@@ -40,6 +42,12 @@ def load_data(
     seq_len = data.seq_len or default_seq_len(text, source.config.usable_context if source else 0)
     if start and start.run.settings["data.tokenizer"] == data.tokenizer:
         data = replace(data, tokenizer=None)  # It is in the checkpoint.
+    elif (
+        data.tokenizer
+        and os.path.isabs(data.tokenizer)
+        and (checkpoint := find_checkpoint(data.tokenizer))
+    ):
+        data = replace(data, tokenizer=str(checkpoint.path))  # A run folder, such as a teacher's.
     vocabulary = open_vocabulary(data, source, corpus, chats)
     if start:  # What had to be learnt was decided when the run began.
         vocabulary = replace(vocabulary, unused=())

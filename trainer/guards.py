@@ -55,7 +55,8 @@ class LossScaling:
 
 def has_diverged(loss: float, state: TrainState) -> bool:
     """Far worse than the untrained model was on the training data, or no number at all."""
-    start = state.start_sample_loss
+    if (start := state.start_sample_loss) is None:
+        return not math.isfinite(loss)
     return not loss <= max(1.5 * start, start + 2)
 
 
@@ -70,25 +71,31 @@ def count_step(state: TrainState, loss: float, skipped: bool, most_bad: int) -> 
         raise failure(state, loss, skipped)
 
 
-def count_evaluation(state: TrainState, line: Metrics, frozen_until: int) -> None:
+def count_evaluation(state: TrainState, line: Metrics, by: str, frozen_until: int) -> None:
     """Note whether the model is the best so far."""
     if state.step == 0:
-        state.start_sample_loss = line["sample_loss"]
-    if (loss := line.get("eval_loss")) is None:
+        has_only_a_score = by == "score" and "eval_loss" not in line  # As under GRPO.
+        state.start_sample_loss = None if has_only_a_score else line["sample_loss"]
+    if not line.keys() & {"eval_loss", "eval_score"}:
         return
-    sound = math.isfinite(loss) and not has_diverged(line["sample_loss"], state)
-    state.eval_loss = loss if sound else None
+    if math.isfinite(line.get("eval_loss", 0)) and not has_diverged(line["sample_loss"], state):
+        state.eval_loss, state.eval_score = line.get("eval_loss"), line.get("eval_score")
+    now, best = state.shortfall(by), state.best_shortfall(by)
     if state.step == 0:
-        state.start_eval_loss = state.eval_loss
-    elif sound and (state.best_eval_loss is None or loss < state.best_eval_loss):
-        state.best_eval_loss, state.stale_evals = loss, 0
+        state.start_eval_loss, state.start_eval_score = state.eval_loss, state.eval_score
+    elif now is not None and (best is None or now < best):
+        state.best_eval_loss, state.best_eval_score = state.eval_loss, state.eval_score
+        state.stale_evals = 0
     elif state.step > frozen_until:  # Stop early only once all weights are released.
         state.stale_evals += 1
 
 
 def start_again(state: TrainState, line: Metrics) -> None:
     """A branch's data may be harder than any before, which is no divergence."""
-    state.start_sample_loss = max(state.start_sample_loss, line["sample_loss"])
+    if state.start_eval_score is None:
+        state.start_eval_score = line.get("eval_score")
+    if state.start_sample_loss is not None:
+        state.start_sample_loss = max(state.start_sample_loss, line["sample_loss"])
     state.start_eval_loss, state.has_new_data = (
         state.start_eval_loss or line.get("eval_loss"),
         False,

@@ -18,9 +18,9 @@ from data.records.schemas import RecordKind
 from data.splits import find_corpora, load_examples
 from data.statistics import losses_to_length
 from model.formats.source import ModelSource
+from model.generation.decoding import TokenSource
 from model.generation.generator import Generator
-from model.generation.sampling import TokenSource
-from model.vocabulary import open_vocabulary, refuse_added, trained_vocabulary
+from model.vocabulary import Vocabulary, open_vocabulary, refuse_added, trained_vocabulary
 from model.weights import DTYPES
 from parallel.ranks import alone
 from parallel.runner import ModelRunner
@@ -33,30 +33,31 @@ from trainer.planning.layouts import measuring_batch_size
 
 def open_generator(
     args: RunArguments, own: SamplingArguments, raw: bool = False
-) -> tuple[Generator, Callable[[], TokenSource]]:
+) -> tuple[Generator, Callable[..., TokenSource]]:
     """And a way to load its weights, so that a faulty prompt can be refused before that."""
     source = open_source(args.model)
     source.require_head(reward=False)
     vocabulary = trained_vocabulary(args.data, source, raw)
     generator = Generator(source.config, vocabulary, own, args.data.special_tokens_in_text)
 
-    def load() -> TokenSource:
-        device = alone().device
-        return generator.tokens_from(source.load(device, _dtype(args.train)), device)
+    def load(slots: int = 32) -> TokenSource:
+        device, stops = alone().device, vocabulary.stop_ids
+        model = source.load(device, _dtype(args.train))
+        return TokenSource(model, source.config.n_layers, device, stops, vocabulary.size, slots)
 
     return generator, load
 
 
 def open_examples(
     args: RunArguments, source: ModelSource, kind: RecordKind | None, seq_len: int | None
-) -> tuple[Examples, PreTrainedTokenizerFast]:
-    """The --data.eval, or else what is held out of the --data.train."""
+) -> tuple[Examples, Vocabulary, int]:
+    """The --data.eval, or else what is held out of the --data.train; and their length limit."""
     check_data(args)
     checkpoint = find_checkpoint(source.name)
     if checkpoint and checkpoint.run.shards and "data.stream" not in args.given:
         args = args.with_settings({"data.stream": True})
     data, config = args.data, source.config
-    train, named = find_corpora(data, kind)
+    train, named = find_corpora(data, kind, bool(args.train.eval_metric))
     if named and not train:  # With no training data, the limit can only mean the eval data.
         named = replace(named, max_records=data.max_examples)
     if not (corpus := named or train):
@@ -79,7 +80,7 @@ def open_examples(
         raise UserError("--data.eval is missing, and nothing of --data.train is held out")
     for note in losses_to_length(examples, "eval data"):
         log.warning("%s", note)
-    return examples, vocabulary.tokenizer
+    return examples, vocabulary, seq_len
 
 
 def load_runner(args: TrainArguments, source: ModelSource, examples: Examples) -> ModelRunner:

@@ -9,11 +9,12 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
+from more_itertools import mark_ends
 from torch import Tensor, nn
 
 from config.arguments import OptimArguments, TrainArguments
@@ -58,7 +59,8 @@ class SFTrainer:
     def __post_init__(self) -> None:
         plan, self.ranks = self.plan, self.checkpoints.ranks
         self.sinks = self.sinks if self.ranks.is_first else []
-        self.runner = ModelRunner(nn.Identity(), self.ranks, plan.setup.micro_batch_size)
+        size, in_step = plan.setup.micro_batch_size, plan.setup.stage == 3
+        self.runner = ModelRunner(nn.Identity(), self.ranks, size, in_step)
         self.scaling = guards.LossScaling(**plan.deepspeed.loss_scaling if plan.deepspeed else {})
         self.load(self.checkpoints.start)  # This gives the runner its model.
 
@@ -75,22 +77,25 @@ class SFTrainer:
             elif self.state.has_new_data:
                 guards.start_again(self.state, self.evaluator(self.runner))
             while True:
-                began, epoch, step = time.perf_counter(), self.state.epoch, self.next_step(loader)
+                began, epoch = time.perf_counter(), self.state.epoch
+                with self.saving_at_a_fault():
+                    step = next(loader)
                 sums, grad_norm = self.train_step(step)
                 outcome = self.agree(sums, grad_norm, step, signals)
                 line = self.advance(loader, step, outcome, time.perf_counter() - began)
 
-                state, best_before = self.state, self.state.best_eval_loss
+                state, best_before = self.state, self.state.best_shortfall(args.best_by)
                 evaluating = state.step == plan.rates.steps or self.due(plan.eval_every)
                 if evaluating:
-                    line |= self.evaluate()
+                    with self.saving_at_a_fault():
+                        line |= self.evaluate()
                 if evaluating or outcome.skipped or self.due(plan.log_every):
                     self.log(line)
                 guards.count_step(state, line["train_loss"], outcome.skipped, args.max_bad_steps)
 
                 leaving = self.finished or bool(outcome.stop) or state.step == args.stop_at_step
                 unfreezing = state.step == self.spec.freeze.until_step
-                is_best = state.best_eval_loss != best_before
+                is_best = state.best_shortfall(args.best_by) != best_before
                 if leaving or unfreezing or is_best or outcome.overdue or self.save_is_due(epoch):
                     self.save_if_sound(line, or_fail=leaving or unfreezing)
                 if leaving:
@@ -98,10 +103,11 @@ class SFTrainer:
                 if unfreezing:
                     self.unfreeze()
 
-    def next_step(self, loader: Loader) -> Step:
+    @contextmanager
+    def saving_at_a_fault(self) -> Iterator[None]:
         try:
-            return next(loader)
-        except LlamatrainError:  # A stream's fault reaches all ranks at the same step.
+            yield
+        except LlamatrainError:  # A stream's or a scoring function's, which all ranks get at once.
             if self.state.step > (latest.state.step if (latest := self.checkpoints.latest) else 0):
                 self.save_if_sound({}, or_fail=False)
             raise
@@ -109,12 +115,12 @@ class SFTrainer:
     def train_step(self, step: Step) -> tuple[dict[str, Tensor], Tensor]:
         """One update. Returns this rank's sums, and the gradient's norm."""
         totals: dict[str, Tensor] = {}
-        for number, batch in enumerate(step.batches, 1):
+        for _, last, batch in mark_ends(step.batches):
             sums = self.task.sums(self.runner.module, batch)
             totals = {name: totals.get(name, 0) + value.detach() for name, value in sums.items()}
             # 1 + 0 * loss is NaN if the loss is not finite, so the gradient's check finds that too.
             loss = sums["loss"] * (1 + 0 * sums["loss"].detach()) / step.divisor
-            self.backward(loss, last=number == self.accumulation_steps)
+            self.backward(loss, last)
         grad_norm = self.update()
         with warnings.catch_warnings(action="ignore"):  # It objects if the first update is skipped.
             self.scheduler.step()
@@ -141,10 +147,11 @@ class SFTrainer:
         loss = means.pop("loss")
         state.step, state.epoch, state.loader = state.step + 1, loader.epoch, loader.state_dict()
         state.tokens += sum(example.length for example in step.examples)
-        state.train_loss, state.eval_loss = loss if math.isfinite(loss) else None, None
+        state.train_loss = loss if math.isfinite(loss) else None
+        state.eval_loss = state.eval_score = None
 
         line = self.position() | {"lr": self.plan.rates.peak * self.schedule(state.step)}
-        line |= {"train_loss": loss, **means, "grad_norm": outcome.grad_norm}
+        line |= {"train_loss": loss, **means, **step.metrics, "grad_norm": outcome.grad_norm}
         line |= self.meter.read(step.examples, seconds)
         if outcome.skipped:
             state.skipped_steps += 1
@@ -159,7 +166,9 @@ class SFTrainer:
 
     def evaluate(self) -> Metrics:
         line = self.evaluator(self.runner)
-        guards.count_evaluation(self.state, line, self.spec.freeze.until_step or 0)
+        guards.count_evaluation(
+            self.state, line, self.args.best_by, self.spec.freeze.until_step or 0
+        )
         return line
 
     @property
@@ -177,7 +186,7 @@ class SFTrainer:
 
     @property
     def accumulation_steps(self) -> int:
-        return self.runner.accumulation_steps(self.args.batch_size)
+        return self.runner.accumulation_steps(self.task.examples_in_step)
 
     def position(self) -> Metrics:
         return {"step": self.state.step, "epoch": self.state.epoch, "tokens": self.state.tokens}
@@ -241,6 +250,7 @@ class SFTrainer:
             self.task.load_state_dict(checkpoint.task_state())
             best = self.checkpoints.best  # The checkpoint's own best may have been set aside.
             self.state.best_eval_loss = best.state.eval_loss if best else None
+            self.state.best_eval_score = best.state.eval_score if best else None
         self.scaling.start(self.state, setup.precision)
         self.scheduler = build_scheduler(self.optimizer, self.schedule, self.state.step)
         self.saved_at = time.monotonic()
@@ -254,9 +264,9 @@ class SFTrainer:
         gc.collect()
         self.load(latest)
 
-    def source_model(self) -> ModelRunner:
-        """The model as the run found it. Past step 0, each rank has to load it whole."""
-        if self.state.step == 0:
+    def source_model(self, to_keep: bool = False) -> ModelRunner:
+        """The model as the run found it. Past step 0, or to keep, each rank loads it whole."""
+        if self.state.step == 0 and not to_keep:
             return self.runner
         model = self.spec.on_source(open_source(self.spec.args), self.ranks.device, self.dtype)
         return replace(self.runner, module=model, ranks=replace(self.ranks, tensor=1, sequence=1))

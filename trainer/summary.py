@@ -14,6 +14,7 @@ from data.statistics import account, describe, describe_mixture, describe_traini
 from model.build import ModelSpec
 from runs.folder import RunFolder
 from runs.metrics import DISCARDED_FILE, read_metrics
+from runs.state import TrainState
 from trainer.planning.plan import Plan
 from trainer.sft import SFTrainer
 from trainer.signals import Stop
@@ -61,7 +62,7 @@ def doubts(args: RunArguments, data: Splits, plan: Plan) -> list[str]:
     for name, own in named_parts(data.evaluated).items() if len(data.eval) else ():
         if (count := len(np.unique(own.column("digest")))) < FEW_RECORDS:
             notes.append(
-                f"the eval loss{f' of {name}' if name else ''} rests on only {count} records, "
+                f"the evaluation{f' of {name}' if name else ''} rests on only {count} records, "
                 "so a small change in it means nothing; give a larger --data.eval "
                 f"or {'--train.eval_examples' if data.stream else '--data.eval_fraction'}"
             )
@@ -101,10 +102,14 @@ def close_run(run: RunFolder, trainer: SFTrainer, stop: Stop | None, verb: str) 
     if not (best := run.checkpoints.best):
         log.info("Finished at step %d. No checkpoint was saved.", state.step)
         return
-    loss, start = best.state.eval_loss, state.start_eval_loss
-    measured = f", eval loss {loss:.4f} from {start:.4f}" if loss is not None and start else ""
+    by, first = (
+        best.run.best_by,
+        TrainState(eval_loss=state.start_eval_loss, eval_score=state.start_eval_score),
+    )
+    now, start = (getattr(each, f"eval_{by}") for each in (best.state, first))
+    measured = "" if None in (now, start) else f", eval {by} {now:.4f} from {start:.4f}"
     log.info("Finished at step %d. Best checkpoint: %s%s", state.step, near(best.path), measured)
-    if loss is not None and start is not None and loss >= start:
+    if measured and (now >= start if by == "loss" else now <= start):
         log.warning("no checkpoint beat the start: the model was at least as good before training")
     for line in read_metrics(run.path) if run.ranks.is_first else []:
         for sample in line.get("samples", []) if line["step"] == best.state.step else []:

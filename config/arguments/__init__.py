@@ -12,8 +12,10 @@ from typing import Any, Literal
 from config.arguments.inputs import DataArguments, ModelArguments
 from config.arguments.metadata import free, option
 from config.arguments.methods import (
+    DistillArguments,
     DpoArguments,
     FreezeArguments,
+    GrpoArguments,
     KtoArguments,
     LoraArguments,
     ParallelArguments,
@@ -31,8 +33,10 @@ class RunArguments:
     seed: int = option(
         0, "Decides new weights, the order of examples, and sampled text.", least=0, below=2**32
     )
-    task: Literal["lm", "reward", "dpo", "kto"] = option(
-        "lm", "Next-token prediction; a reward model or DPO, on pairs; KTO, on labelled replies."
+    task: Literal["lm", "reward", "dpo", "kto", "distill", "grpo"] = option(
+        "lm",
+        "Next-token prediction; a reward model or DPO, on pairs; KTO, on labelled replies; "
+        "distillation from a teacher; GRPO, on prompts.",
     )
     resume_from: str | None = free(
         None,
@@ -53,6 +57,8 @@ class RunArguments:
     freeze: FreezeArguments = FreezeArguments()
     dpo: DpoArguments = DpoArguments()
     kto: KtoArguments = KtoArguments()
+    distill: DistillArguments = DistillArguments()
+    grpo: GrpoArguments = GrpoArguments()
     parallel: ParallelArguments = ParallelArguments()
     # The keys that the user set, so that a default can give way and a choice cannot.
     given: frozenset[str] = field(default=frozenset(), compare=False)

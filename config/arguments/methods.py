@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from config.arguments.metadata import free, option
+from config.arguments.metadata import branched, free, judged, option
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,30 @@ class KtoArguments:
     beta: float = option(0.1, "How closely the model is held to its source.", above=0)
     desirable_weight: float = option(1.0, "Factor on the loss of a good reply.", least=0)
     undesirable_weight: float = option(1.0, "Factor on the loss of a bad reply.", least=0)
+
+
+@dataclass(frozen=True)
+class DistillArguments:
+    """Distillation"""
+
+    teacher: str | None = judged(
+        None, "The model to learn from, in any form that model.source takes."
+    )
+    temperature: float = option(1.0, "Softens both models' distributions.", above=0)
+
+
+@dataclass(frozen=True)
+class GrpoArguments:
+    """GRPO; train.batch_size counts its prompts"""
+
+    reward: list[str] | None = branched(
+        None, "Scoring functions, summed: exact, contains, number, FILE.py:NAME or a reward model."
+    )
+    group_size: int = option(8, "Replies to each prompt.", least=2)
+    max_new_tokens: int = branched(512, "Most tokens in a reply.", least=1)
+    temperature: float = option(1.0, "Of the replies, and of their log-probabilities.", above=0)
+    beta: float = option(0.0, "Weight of a KL term that holds the model to its source.", least=0)
+    updates: int = option(1, "Steps on each batch of rollouts.", least=1)
 
 
 @dataclass(frozen=True)

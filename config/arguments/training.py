@@ -49,6 +49,14 @@ class TrainArguments:
         "only as many as 8 steps take, or 64 for each weight.",
         least=1,
     )
+    eval_metric: str | None = branched(
+        None,
+        "A scoring function for greedy replies to the eval prompts: exact, contains, number, "
+        "FILE.py:NAME or a reward model. Default under GRPO: its rewards.",
+    )
+    best_by: Literal["loss", "score"] = option(
+        "loss", "What the best checkpoint and early stopping follow; always score under GRPO."
+    )
     save: Literal["all", "model", "none"] = free(
         "all", "What checkpoints hold. model is smaller but cannot be resumed; none saves nothing."
     )
@@ -71,7 +79,12 @@ class TrainArguments:
         20, "Fail after this many steps in a row that were skipped or had a diverged loss.", least=1
     )
     sample_prompt: list[str] | None = free(None, "Prompts to answer at each evaluation.")
-    sample_tokens: int = free(100, "Most tokens in such an answer.", least=1)
+    sample_tokens: int = free(
+        100,
+        "Most tokens in such an answer. "
+        "A reply that is scored may also have twice the longest answer's.",
+        least=1,
+    )
 
 
 @dataclass(frozen=True)
@@ -87,7 +100,7 @@ class OptimArguments:
         "a width under 256 on the default schedule; 0.08 / dim, "
         "at most 2e-4, for a pretrained one, and less on under 320 examples; "
         "ten times that, at most 5e-4, with LoRA; "
-        "and a twentieth for DPO and KTO.",
+        "a twentieth for DPO and KTO, and a seventh for GRPO.",
         least=0,
     )
     schedule: Literal["noam", "cosine", "linear", "wsd", "constant", "deepspeed"] = branched(

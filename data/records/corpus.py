@@ -16,12 +16,13 @@ from data.files.remote import File
 from data.files.stamps import parts_of, version_of
 from data.files.text import Bookmark, read_blocks
 from data.records.controls import refuse_ignored_controls
-from data.records.fields import Mark, Row, read_rows
+from data.records.fields import Mark, Row, plain_name, read_rows
 from data.records.messages import Conversation
 from data.records.pairs import Replies, is_pair
+from data.records.prompts import Question, read_lines
 from data.records.readers import is_running_text
-from data.records.rows import Columns
-from data.records.schemas import CHATS_OR_TEXT, RecordKind
+from data.records.rows import MESSAGES, Columns
+from data.records.schemas import CHATS_OR_TEXT, PROMPTS, RecordKind
 from data.records.sources import Source
 from data.records.token_ids import TokenIds
 
@@ -42,12 +43,13 @@ class Piece:
 
 @dataclass
 class Item:
-    content: Piece | TokenIds | Conversation | Replies
+    content: Piece | TokenIds | Conversation | Replies | Question
     file: int
     where: str
     digest: int | None  # Of the record's content. A text file has no records, so none.
     characters: int
     marks: set[Mark]
+    question: str = ""  # As JSON, where replies are to be scored.
 
     @property
     def is_text(self) -> bool:
@@ -67,6 +69,7 @@ class Corpus:
     for_training: bool = True
     is_mixture: bool = False  # Then `max_records` is for each source.
     is_stream: bool = False
+    keeps_questions: bool = False
 
     @cached_property
     def files(self) -> list[File]:
@@ -106,6 +109,13 @@ class Corpus:
             ):
                 yield from items
             return
+        if self.kind is PROMPTS:
+            for where, line in islice(read_lines(file), mark.records, None):
+                mark.records, mark.characters = mark.records + 1, mark.characters + len(line) + 1
+                yield from _items_of(
+                    self, index, Row([(self.columns.prompt or "prompt", line)]), where
+                )
+            return
         if self.kind is not CHATS_OR_TEXT:
             raise UserError(f"{file} is running text, but the --task needs {self.kind.name}")
         for piece in _pieces(read_blocks(file, mark), mark.after):
@@ -136,7 +146,14 @@ class Corpus:
     @cached_property
     def content_hash(self) -> str:
         """Local files are hashed, unless only a part of them is needed."""
-        settings = self.columns, self.kind.name, self.max_records, self.for_training, self.parts
+        settings: tuple = (
+            self.columns,
+            self.kind.name,
+            self.max_records,
+            self.for_training,
+            self.parts,
+        )
+        settings += (self.keeps_questions,)
         parts = [[] if self.is_read_in_part else parts_of(file) for file in self.files]
         kinds = [
             (Path(file.name).suffixes[-2:], len(own) or version_of(file))
@@ -148,7 +165,7 @@ class Corpus:
 
 def _items_of(corpus: Corpus, file: int, row: Row, where: str) -> Iterable[Item]:
     content = corpus.kind.read(row, corpus.columns)
-    refuse_ignored_controls(row, not isinstance(content, str), corpus.for_training)
+    refuse_ignored_controls(row, not isinstance(content, str | Question), corpus.for_training)
     if isinstance(content, TokenIds):
         digest = xxhash.xxh3_64_intdigest(content.ids.tobytes())
         return [Item(content, file, where, digest, 4 * len(content.ids), row.all_marks())]
@@ -158,10 +175,30 @@ def _items_of(corpus: Corpus, file: int, row: Row, where: str) -> Iterable[Item]
         return (Item(p, file, where, digest, len(p.text), marks) for p in _pieces([content]))
     if len(spelled) > MAX_CHAT_CHARS:
         raise UserError(f"it has {len(spelled):,} characters; a chat may have {MAX_CHAT_CHARS:,}")
-    return [Item(content, file, where, digest, len(spelled), marks)]
+    question = spelled if isinstance(content, Question) else ""
+    if corpus.keeps_questions and not question:
+        question = _question_in(content, row, corpus.columns).as_json()
+    return [Item(content, file, where, digest, len(spelled), marks, question)]
 
 
-def _spell(content: Conversation | Replies | list[str]) -> str:
+def _question_in(content: Conversation | Replies | Question, row: Row, named: Columns) -> Question:
+    """Its last reply that is scored is the answer; of a pair, the chosen one."""
+    assert not isinstance(content, Question)
+    chat = content.sides[0] if isinstance(content, Replies) else content
+    columns = {name: row.values[plain_name(name)] for name in row.header if plain_name(name) in row}
+    if isinstance(chat, list):
+        return Question(Question.of(chat[0]).messages, chat[1], columns)
+    last = chat.trained[-1] if chat.trained else 0
+    is_text = not any(
+        isinstance(row.values.get(name), list)
+        for name in (*MESSAGES, "prompt", named.messages or "")
+    )
+    return Question(chat.messages[:last], chat.messages[last]["content"], columns, is_text)
+
+
+def _spell(content: Conversation | Replies | Question | list[str]) -> str:
+    if isinstance(content, Question):
+        return content.as_json()
     if isinstance(content, Replies):
         return "".join(map(_spell, content.sides))
     if isinstance(content, list):

@@ -1,47 +1,78 @@
 """A file of prompts: one on each line of a text file, or one in each record."""
 
-from collections.abc import Iterator
-from functools import partial
+import json
+from collections.abc import Iterator, Mapping
+from itertools import starmap
 from pathlib import Path
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from config.errors import UserError
+from data.files.remote import File
 from data.files.text import read_blocks
-from data.records.fields import Row, read_rows
+from data.records.fields import Row, as_text, is_blank, plain_name, read_rows
 from data.records.messages import Message, read_turns
 from data.records.readers import FORMATS, format_of, is_running_text
-from data.records.rows import MESSAGES, PROMPTS, Columns, prompt_turns, with_system
+from data.records.rows import MESSAGES, PROMPTS, RESPONSES, Columns, prompt_turns, with_system
+
+ANSWERS = ("answer", *RESPONSES, "solution", "ground_truth", "target", "chosen")
+
+
+class Question(NamedTuple):
+    """What a record asks, and what else a scoring function may want of it."""
+
+    messages: list[Message]
+    answer: str | None = None
+    columns: Mapping[str, Any] = MappingProxyType({})  # But for the prompt's.
+    is_text: bool = True  # The record gives its prompt as text, not as messages.
+
+    @classmethod
+    def of(cls, text: str) -> "Question":
+        return cls([{"role": "user", "content": text}])
+
+    def as_json(self) -> str:
+        return json.dumps(self._replace(columns=dict(self.columns)), default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Question":
+        return cls(*json.loads(text))
 
 
 class Prompt(NamedTuple):
     where: str
     messages: list[Message]
+    answer: str | None = None
 
     @classmethod
     def of(cls, where: str, text: str) -> "Prompt":
-        return cls(where, [{"role": "user", "content": text}])
+        return cls(where, Question.of(text).messages)
 
 
 def read_prompts(name: str, named: Columns) -> list[Prompt]:
     path = Path(name).expanduser()
     if not path.is_file() or not format_of(path):
         raise UserError(f"--prompts {name} must be a file that ends in {', '.join(FORMATS)}")
-    records = read_rows(path, named.ignored, partial(_prompt, named))
-    if not (prompts := list(_lines(path) if is_running_text(path) else records)):
+    found = read_rows(
+        path, named.ignored, lambda row, where: Prompt(where, *read_question(row, named)[:2])
+    )
+    if not (
+        prompts := list(starmap(Prompt.of, read_lines(path)) if is_running_text(path) else found)
+    ):
         raise UserError(f"--prompts {name} is empty")
     return prompts
 
 
-def _lines(path: Path) -> Iterator[Prompt]:
+def read_lines(path: File) -> Iterator[tuple[str, str]]:
+    """The place and the text of each line that is not blank."""
     for number, line in enumerate("".join(read_blocks(path)).split("\n"), 1):
         if line.strip():
-            yield Prompt.of(f"{path}, line {number}", line)
+            yield f"{path}, line {number}", line
 
 
-def _prompt(named: Columns, row: Row, where: str) -> Prompt:
-    """A record may hold the answer too, as training data does. That is left out."""
+def read_question(row: Row, named: Columns) -> Question:
+    """A record may hold the answer too, as training data does."""
     column = named.prompt or named.messages or named.text
-    usual = [name for name in (*MESSAGES, *PROMPTS) if name in row] or ["text", "input"]
+    usual = [name for name in (*MESSAGES, *PROMPTS) if name in row] or ["text", "input", "problem"]
     found = [name for name in ([column] if column else usual) if name in row]
     if len(found) != 1:
         raise UserError(
@@ -49,13 +80,30 @@ def _prompt(named: Columns, row: Row, where: str) -> Prompt:
             "name the prompt's with --data.prompt_field. "
             "In a table, the first line must be the header"
         )
+    columns = {
+        n: row.values[plain_name(n)]
+        for n in row.header
+        if plain_name(n) in row.values.keys() - found
+    }
     if found[0] in (*MESSAGES, named.messages):
-        turns = read_turns(row, row.take(found[0]), found[0])
+        turns, is_text = read_turns(row, row.take(found[0]), found[0]), False
     else:
         turns = prompt_turns(row, found[0], [named.system])
+        is_text = not isinstance(row.values[found[0]], list)
     turns = with_system(row, turns, named)
+    answer = row.take(*([named.response] if named.response else ANSWERS))
+    if isinstance(answer, list) and answer and isinstance(answer[-1], dict):
+        answer = read_turns(row, answer, "the answer")[-1]["content"]
+    if is_blank(answer) and turns and turns[-1]["role"] == "assistant":
+        answer = turns[-1]["content"]
     while turns and turns[-1]["role"] == "assistant":
         turns.pop()
     if not turns:
         raise UserError(f"{found[0]} has no message to answer")
-    return Prompt(where, turns)
+    # An answer that is a list or an object is for a function of the user's, among the columns.
+    text = (
+        None if is_blank(answer) or isinstance(answer, list | dict) else as_text(answer, "answer")
+    )
+    return Question(
+        [{k: v for k, v in t.items() if k != "weight"} for t in turns], text, columns, is_text
+    )

@@ -9,7 +9,8 @@ from data.records import rows
 from data.records.fields import Note, Row, as_text, plain_name
 from data.records.messages import Conversation, build_conversation, read_turns, take_reasoning
 from data.records.pairs import Replies, is_pair, read_pair
-from data.records.rows import MESSAGES, PROMPTS, RESPONSES, Columns, conversation_of
+from data.records.prompts import Question, read_question
+from data.records.rows import MESSAGES, RESPONSES, Columns, conversation_of
 from data.records.token_ids import TokenIds, read_token_ids
 
 FIELD_OPTIONS = (
@@ -21,7 +22,7 @@ class RecordKind(NamedTuple):
     """What a task trains on."""
 
     name: str
-    read: Callable[[Row, Columns], str | TokenIds | Conversation | Replies]
+    read: Callable[[Row, Columns], str | TokenIds | Conversation | Replies | Question]
     documents: int = 1  # In an example.
 
 
@@ -39,10 +40,11 @@ def read_chat_or_text(row: Row, named: Columns) -> str | TokenIds | Conversation
         return as_text(row.take(found.text), found.text)
     chat = _read_chat(row, found, named)
     last = next(message for message in reversed(chat.messages) if message["role"] == "assistant")
-    for name in found.shape.values():  # Such a column is no reasoning, whatever it is called.
-        row.values.pop(name)
+    # Such a column is no reasoning, whatever it is called.
+    shape = {name: row.values.pop(name) for name in found.shape.values()}
     if "reasoning_content" not in last and (thought := take_reasoning(row, named.reasoning)):
         last["reasoning_content"] = thought
+    row.values |= shape
     if last is not chat.messages[-1]:
         row.note(Note.UNANSWERED)
     if len(chat.trained) < sum(message["role"] == "assistant" for message in chat.messages):
@@ -52,6 +54,7 @@ def read_chat_or_text(row: Row, named: Columns) -> str | TokenIds | Conversation
 
 CHATS_OR_TEXT = RecordKind("chats or text", read_chat_or_text)
 PAIRS = RecordKind("preference pairs", read_pair, documents=2)
+PROMPTS = RecordKind("prompts", read_question)
 
 
 @lru_cache(maxsize=1024)
@@ -66,7 +69,7 @@ def recognise(header: tuple[str, ...], named: Columns) -> Columns:
         spoken_for = named.system, named.reasoning
         return [chosen] if chosen else [n for n in usual if n in names and n not in spoken_for]
 
-    prompts = among("prompt", PROMPTS) or among("prompt", ("input",))
+    prompts = among("prompt", rows.PROMPTS) or among("prompt", ("input",))
     responses = among("response", RESPONSES)
     shapes = [Columns(text=name) for name in among("text", ("text",))]
     shapes += [Columns(messages=name) for name in among("messages", MESSAGES)]

@@ -29,7 +29,12 @@ WRITE_TOKENS = 2**19
 TYPES = {
     **dict.fromkeys(("ids", "spans"), pa.list_(pa.int32())),
     **dict.fromkeys(("label", "opens_record", "running_text"), pa.bool_()),
-    **{"checksum": pa.uint64(), "digest": pa.uint64(), "place": pa.string()},
+    **{
+        "checksum": pa.uint64(),
+        "digest": pa.uint64(),
+        "place": pa.string(),
+        "question": pa.large_string(),
+    },
 }
 SCHEMA = pa.schema({name: TYPES.get(name, pa.int32()) for name in (*Example._fields, "scored")})
 

@@ -11,6 +11,7 @@ from data.records.corpus import Item, Piece
 from data.records.fields import NOTED, Mark, Note
 from data.records.messages import Conversation, Message
 from data.records.pairs import Replies
+from data.records.prompts import Question
 from data.records.token_ids import TokenIds
 from data.tokens.chats import ChatWriter
 from data.tokens.codec import Codec, Ids
@@ -39,8 +40,12 @@ class Encoder:
         try:
             if isinstance(item.content, TokenIds):
                 return Encoded(self._checked(item.content), marks)
+            if isinstance(item.content, Question):
+                return Encoded(
+                    [[np.array(self.chat_prompt(item.content.messages), np.int32)]], marks
+                )
             if isinstance(item.content, Replies):
-                return Encoded([self._encode_side(s, marks) for s in item.content.sides], marks)
+                return Encoded([self.encode_side(s, marks) for s in item.content.sides], marks)
             written = self.chats.write(item.content, marks)
         except UserError as error:
             raise UserError(f"{item.where}: {error}") from error
@@ -61,7 +66,7 @@ class Encoder:
             )
         return [] if record.spans == [] else [np.split(ids.astype(np.int32), record.spans or [])]
 
-    def _encode_side(self, side: Conversation | list[str], marks: set[Mark]) -> list[Ids]:
+    def encode_side(self, side: Conversation | list[str], marks: set[Mark]) -> list[Ids]:
         if isinstance(side, list):
             prompt, reply = side
             reply = reply if self.special_tokens_in_text else self.codec.without_stop(reply)

@@ -11,6 +11,7 @@ import xxhash
 from data.records.corpus import Item, Piece
 from data.records.fields import Mark
 from data.records.pairs import Replies
+from data.records.prompts import Question
 from data.tokens.codec import Ids
 from data.tokens.encoding import Encoded
 from data.tokens.tally import Tally
@@ -28,6 +29,17 @@ class Example(NamedTuple):
     running_text: bool = False
     file: int = 0
     place: str = ""  # As "line 7" in the cache, and with its file once it is read from there.
+    question: str = ""  # As JSON, where replies are to be scored.
+    asked: int = 0  # How many of the ids are the prompt of that question.
+
+    @property
+    def prompt(self) -> Ids:
+        return self.ids[: self.asked]
+
+    def answered(self, reply: list[int]) -> "Example":
+        """The reply's last token is a target, and need not be read."""
+        ids = np.concatenate([self.prompt, reply], dtype=np.int32, casting="unsafe")
+        return Example(ids, len(ids) - 1, [self.asked, len(ids)], place=self.place)
 
     @property
     def scored(self) -> int:
@@ -55,6 +67,8 @@ def fit_to_length(
             rejected_at = sum(map(len, sequences[0])) if len(sequences) > 1 else 0
             label = item.content.label
             parts, ends = _join_sides(sequences, seq_len, counts), True
+        elif isinstance(item.content, Question):
+            parts, ends = _whole_prompt(sequences[0][0], seq_len, counts), True
         elif item.is_text:
             ends = not isinstance(item.content, Piece) or item.content.last
             parts, carried = _windows(np.concatenate([carried, sequences[0][0]]), seq_len, ends)
@@ -67,9 +81,12 @@ def fit_to_length(
             digest = xxhash.xxh3_64_intdigest(ids.tobytes()) if item.digest is None else item.digest
             length = len(ids) if rejected_at else min(len(ids), seq_len)
             facts = repr(spans) if label is None else repr((spans, label))
+            facts += item.question if isinstance(item.content, Question) else ""
             checksum = xxhash.xxh3_64_intdigest(ids.tobytes() + facts.encode())
             source = digest, opens or running, running, item.file, place
-            yield Example(ids, length, spans, rejected_at, label, checksum, *source)
+            asked = _asked(item, sequences) if ids is parts[-1][0] else 0
+            asking = (item.question, asked) if 0 < asked <= len(ids) else ("", 0)
+            yield Example(ids, length, spans, rejected_at, label, checksum, *source, *asking)
             opens = False
             counts["records"] += running
             if counts["records"] == limit:
@@ -79,6 +96,21 @@ def fit_to_length(
         if counts["records"] == limit:
             return
     unfinished[:] = carried.tolist()
+
+
+def _asked(item: Item, sequences: list[list[Ids]]) -> int:
+    """The tokens before the answer to the item's question."""
+    if not item.question:
+        return 0
+    segments = sequences[0 if isinstance(item.content, Replies) else -1]
+    return sum(map(len, segments if isinstance(item.content, Question) else segments[:-2]))
+
+
+def _whole_prompt(ids: Ids, seq_len: int, counts: Counter[str]) -> list[tuple[Ids, list[int]]]:
+    """It is dropped if it leaves no room for a reply."""
+    counts["longest"] = max(counts["longest"], len(ids) + 1)
+    counts["dropped"] += len(ids) >= seq_len
+    return [(ids, [1, len(ids)])] if len(ids) < seq_len else []
 
 
 def _windows(ids: Ids, seq_len: int, last: bool) -> tuple[list[tuple[Ids, list[int]]], Ids]:

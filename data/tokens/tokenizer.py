@@ -15,6 +15,7 @@ from data.model_hub import HUB_NAME, hub_file
 from data.records.corpus import Corpus, Piece
 from data.records.messages import Conversation
 from data.records.pairs import Replies
+from data.records.prompts import Question
 from data.records.token_ids import TokenIds
 
 BOS, EOS = "<s>", "</s>"
@@ -133,7 +134,7 @@ def _sample(corpus: Corpus, files: range) -> Iterator[str]:
         if isinstance(content, TokenIds):
             raise UserError(f"{item.where} has ids; give the --data.tokenizer that made them")
         for part in content.sides if isinstance(content, Replies) else [content]:
-            if isinstance(part, Conversation):
+            if isinstance(part, Conversation | Question):
                 yield from (message["content"] for message in part.messages)
             else:
                 yield part.text if isinstance(part, Piece) else "".join(part)

@@ -1,10 +1,7 @@
 """From prompts to text: what `generate`, `chat` and the samples of a run share."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-
-import torch
-from torch import nn
+from collections.abc import Iterator, Sequence
 
 from config.errors import UserError
 from config.logs import log
@@ -12,7 +9,8 @@ from config.verbs import SamplingArguments
 from data.records.prompts import Prompt
 from data.tokens.encoding import Encoder
 from model.config import LlamaConfig
-from model.generation.sampling import Sampling, TokenSource
+from model.generation.decoding import Reply, TokenSource
+from model.generation.sampling import Sampling
 from model.vocabulary import Vocabulary
 
 USUAL_LENGTH = 256
@@ -59,19 +57,10 @@ class Generator:
         if 0 < self.config.context < len(ids):
             log.warning("%s is longer than the model's context of %d", where, self.config.context)
 
-    def tokens_from(
-        self,
-        module: nn.Module,
-        device: torch.device,
-        agree: Callable[[list[int]], list[int]] = list,
-    ) -> TokenSource:
-        stops, size = self.vocabulary.stop_ids, self.vocabulary.size
-        return TokenSource(module, self.config.n_layers, device, stops, size, agree)
-
     def stream(self, source: TokenSource, ids: list[int], seed: int) -> Iterator[str]:
         tokens: list[int] = []
         text, shown = "", 0
-        for _, token in source([ids], [seed], self.sampling):
+        for _, token in source([ids], [seed % 2**32], self.sampling):
             tokens.append(token)
             text = self._text(ids, tokens)
             if not text.endswith("\ufffd"):  # A character may take several tokens.
@@ -79,12 +68,8 @@ class Generator:
                 shown = len(text)
         yield text[shown:]
 
-    def answer(self, source: TokenSource, prompts: list[list[int]], seed: int) -> list[str]:
-        """Each prompt has the next seed, so its batch changes no reply."""
-        replies: list[list[int]] = [[] for _ in prompts]
-        for index, token in source(prompts, range(seed, seed + len(prompts)), self.sampling):
-            replies[index].append(token)
-        return [self._text(*both) for both in zip(prompts, replies, strict=True)]
+    def text_of(self, prompt: list[int], reply: Reply) -> str:
+        return self._text(prompt, reply.ids if reply.cut_short else reply.ids[:-1])
 
     def _text(self, prompt: list[int], tokens: list[int]) -> str:
         # Decoded after the prompt, since SentencePiece drops the space that a text starts with.

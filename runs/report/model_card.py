@@ -45,6 +45,8 @@ def _of_the_run(checkpoint: Checkpoint, tasks: dict[str, str]) -> dict[str, str]
     }
     if state.eval_loss is not None and state.start_eval_loss is not None:
         facts["Eval loss"] = f"{state.eval_loss:.4f}, from {state.start_eval_loss:.4f}"
+    if state.eval_score is not None and state.start_eval_score is not None:
+        facts["Eval score"] = f"{state.eval_score:.4f}, from {state.start_eval_score:.4f}"
     return facts
 
 

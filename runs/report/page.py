@@ -20,6 +20,10 @@ from runs.store import find_checkpoints
 REPORT_FILE = "report.html"
 SIGNATURE = " · llamatrain</title>".encode()
 CURVES = {
+    "eval_score": "Eval score",
+    "reward": "Reward",
+    "reply_length": "Reply length",
+    "no_signal": "Share of groups with no signal",
     "eval_accuracy": "Eval accuracy",
     "eval_bits_per_byte": "Eval bits per byte",
     "lr": "Learning rate",

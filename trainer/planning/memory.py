@@ -11,6 +11,7 @@ from model.freezing import lowest_trained_layer
 from model.head import ALIGNMENT, chunk_rows
 from optim.muon import BATCH_VALUES
 from optim.offload import STEP_VALUES
+from parallel.runner import SLOTS
 from runs.state import Layout
 from trainer.planning.speed import Arithmetic
 
@@ -88,7 +89,7 @@ class MemoryEstimate:
 
     def share(self, setup: Setup) -> int:
         """One rank's examples in a step."""
-        examples = min(self.batch_size, len(self.sizes.lengths))
+        examples = min(self.batch_size, len(self.sizes.lengths) * self.sizes.group)
         return math.ceil(examples * setup.tensor * setup.sequence / setup.ranks)
 
     def peak_tokens(self, setup: Setup) -> int:
@@ -103,11 +104,13 @@ class MemoryEstimate:
         tokens = self.peak_tokens(setup) // setup.sequence
         by_stage = self._unpartitioned, self._stage_1_or_2, self._stage_1_or_2, self._stage_3
         state = [size / setup.tensor for size in by_stage[setup.stage or 0](setup)]
+        state[0] += setup.width * self.sizes.frozen
         activations = self._activations(setup, tokens)
         no_accumulation = setup.micro_batch_size >= self.share(setup)
         if no_accumulation and setup.device == "cpu" and setup.zero is None and not setup.recompute:
             # Gradients come as activations go, and take about half of their places.
             activations -= min(activations, state[1]) / 2
+        activations = max(activations, self._rollouts(setup))
         state[2] += self._muon_scratch(setup)
         parts = (*state, activations, self._head(setup, tokens))
         base, deepspeed = RUNTIME[setup.device]
@@ -164,9 +167,11 @@ class MemoryEstimate:
 
     @cached_property
     def _spreads(self) -> list[tuple[float, float, int]]:
-        """Of whole examples, and of them less a pair's second prompt. Nothing else is sure to be
-        shared in every micro-batch."""
-        prompts = (self.sizes.lengths - self.sizes.scored) / 2 * (self.sizes.documents > 1)
+        """Of whole examples, and of them less the prompts that pairs or groups repeat. Nothing else
+        is sure to be shared in every micro-batch."""
+        sizes = self.sizes
+        repeated = 1 - 1 / max(sizes.documents, min(sizes.group, 2))
+        prompts = (sizes.lengths - sizes.scored) * repeated
         both = self.sizes.lengths, self.sizes.lengths - SHARED_SAVING * prompts
         return [(float(each.mean()), float(each.std()), int(each.max())) for each in both]
 
@@ -182,6 +187,12 @@ class MemoryEstimate:
         sizes = [self._numels[name] for name in trained if name.endswith(".up_proj.weight")]
         batch = min(2 * sum(sizes), STEP_VALUES if setup.on_disk else BATCH_VALUES)
         return 16 * max([batch, *sizes])
+
+    def _rollouts(self, setup: Setup) -> int:
+        """The keys and values of sequences being generated, before the step."""
+        config, sequences = self.model.config, min(self.share(setup), SLOTS[setup.device])
+        each = 2 * config.n_layers * config.n_kv_heads * config.head_dim * setup.width
+        return each * sequences * int(self.sizes.lengths.max()) * (self.sizes.group > 1)
 
     def _count(self, part_of_name: str) -> int:
         return sum(size for name, size in self._numels.items() if part_of_name in name)
@@ -250,6 +261,9 @@ class MemoryEstimate:
         vocabulary = config.vocab_size // setup.tensor
         logits = vocabulary * min(scored, chunk_rows(vocabulary, setup.device))
         width = 4 if setup.precision == "fp32" else 2 if setup.compiled and setup.tensor == 1 else 6
+        width += (
+            12 * self.sizes.soft_targets
+        )  # Both models' log-probabilities, and the teacher's p.
         trained = any("embed_tokens" in n or "lm_head" in n for n in self.model.trained)
         padded = setup.width * config.dim * vocabulary * bool(vocabulary % ALIGNMENT[setup.device])
         return padded + width * logits + 4 * config.dim * (vocabulary * trained + 2 * scored)

@@ -65,13 +65,15 @@ def make_plan(
     args = for_little_data(args, sizes.examples, model.config.dim, history)
     train, parallel = args.train, args.parallel
     check_degrees(parallel, model.config, machine.ranks)
-    per_epoch = math.ceil(sizes.examples / train.batch_size)
+    per_epoch = math.ceil(sizes.examples / train.batch_size) * sizes.updates
     rates = default_rates(args, per_epoch, model.config.dim, history)
     log_every = train.log_every or min(max(rates.steps // 100, 1), 10)
     eval_every = default_eval_every(args, rates.steps, history)
 
     precision, memory = machine.precision(train.precision), machine.memory
-    estimate = MemoryEstimate(model, sizes, rates.steps, train.batch_size, args.optim.name)
+    estimate = MemoryEstimate(
+        model, sizes, rates.steps, train.batch_size * sizes.group, args.optim.name
+    )
 
     def setup_with(file: DeepSpeedFile | None, half_sums: bool = False) -> Setup:
         zero, degrees = file.zero if file else None, (parallel.tensor, parallel.sequence)

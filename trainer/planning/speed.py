@@ -61,7 +61,7 @@ class Meter:
         self.peak = peak_flops(ranks.device, precision)
 
     def read(self, examples: list[Example], seconds: float) -> dict[str, float]:
-        lengths, scored = np.array([(example.length, example.scored) for example in examples]).T
+        lengths, scored = np.array([(e.length, e.scored) for e in examples]).reshape(-1, 2).T
         flops = self.arithmetic.flops(lengths, scored, self.documents) / seconds / self.ranks.size
         line = {"tokens_per_second": int(lengths.sum()) / seconds, "tflops": flops / 1e12}
         if self.peak:

@@ -1,0 +1,13 @@
+"""How a scoring function is named."""
+
+import re
+from pathlib import Path
+
+BUILT_IN = ("exact", "contains", "number")
+KEYS = ("train.eval_metric", "grpo.reward")
+
+
+def python_function(name: str) -> tuple[Path, str] | None:
+    """The file and the function of FILE.py:NAME."""
+    found = re.fullmatch(r"(.+\.py)(?::(.*))?", name)
+    return (Path(found[1]).expanduser().absolute(), found[2] or "") if found else None

@@ -1,0 +1,1 @@
+"""Judging replies: the scoring functions, and greedy replies to the eval prompts."""
