@@ -26,7 +26,7 @@ from model.kernels import linear
 WARM_UP = 2  # Steps in which code is compiled and the heap grows.
 # TRL also scores the line break after a reply, and draws its own LoRA matrices.
 LOSS_TOLERANCE = 0.05
-TASKS = {"pairs": "dpo", "labelled": "kto"}
+TASKS = {"pairs": "dpo", "labelled": "kto", "prompts": "grpo"}
 
 
 class Run(NamedTuple):
@@ -145,15 +145,16 @@ def compare(
 def print_table(runs: dict[str, list[Run]], ceiling: float) -> bool:
     ours, agree = next(iter(runs.values())), True
     tokens, flops = (sum(s[key] for s in ours[0].steps[WARM_UP:]) for key in ("tokens", "flops"))
+    shown = "reward" if "reward" in ours[0].steps[0] else "loss"  # Each draws its own replies.
     print(
         "| Trainer | Tokens/s (each run) | First row over it | Of the ceiling | Peak memory "
-        "| Start-up | Compiling, warm-up | Mean loss |\n" + "|---" * 8 + "|"
+        f"| Start-up | Compiling, warm-up | Mean {shown} |\n" + "|---" * 8 + "|"
     )
     for name, own in runs.items():
         seconds = median(run.seconds for run in own)
         each = ", ".join(f"{tokens / run.seconds:,.0f}" for run in own)
-        loss, expected = (mean(step["loss"] for step in r[0].steps) for r in (own, ours))
-        agree &= abs(loss / expected - 1) < LOSS_TOLERANCE
+        loss, expected = (mean(step[shown] for step in r[0].steps) for r in (own, ours))
+        agree &= shown == "reward" or abs(loss / expected - 1) < LOSS_TOLERANCE
         print(
             f"| {name} | {tokens / seconds:,.0f} ({each}) "
             f"| {seconds / median(run.seconds for run in ours):.2f} "

@@ -42,6 +42,8 @@ def make_inputs(work: Work, steps: int, data: Path | None, folder: Path) -> Inpu
 
 
 def _records(work: Work, count: int, data: Path | None) -> list[dict[str, Any]]:
+    if work.kind == "prompts":
+        return _sums(count)
     if data:
         with data.open(encoding="utf-8-sig") as file:
             found = [json.loads(line) for line in islice(file, count)]
@@ -68,6 +70,15 @@ def _records(work: Work, count: int, data: Path | None) -> list[dict[str, Any]]:
         {"prompt": turn("user", index, "question")}
         | {name: turn("assistant", index + shift, "answer") for name, shift in replies.items()}
         for index in range(count)
+    ]
+
+
+def _sums(count: int) -> list[dict[str, Any]]:
+    rng = random.Random(0)
+    form = "A shelf holds {} books and {} more are added. How many books are on the shelf now?"
+    return [
+        {"prompt": [{"role": "user", "content": form.format(a, b)}], "answer": str(a + b)}
+        for a, b in ((rng.randint(10, 49), rng.randint(10, 49)) for _ in range(count))
     ]
 
 

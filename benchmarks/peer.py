@@ -4,6 +4,7 @@ Takes one argument: a JSON object with `kind`, `model`, `data`, `lora_rank` and 
 """
 
 import json
+import re
 import sys
 import time
 from typing import Any
@@ -33,9 +34,15 @@ class PrintSteps(TrainerCallback):
     def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
         if "loss" in logs:  # Logging has waited for the device.
             line = {"seconds": time.perf_counter() - self.began, "loss": logs["loss"]}
+            line["reward"] = logs.get("reward", 0)
             if torch.cuda.is_available():
                 line["peak_gb"] = torch.cuda.max_memory_reserved() / 1e9
             print("STEP", json.dumps(line))
+
+
+def right_number(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    found = (re.findall(r"\d+", reply[0]["content"])[-1:] for reply in completions)
+    return [float(last == [right]) for last, right in zip(found, answer, strict=True)]
 
 
 def main() -> None:
@@ -54,7 +61,9 @@ def main() -> None:
         from peft import LoraConfig
 
         given["peft_config"] = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    method = {"chats": "SFT", "pairs": "DPO", "labelled": "KTO"}[kind]
+    method = {"chats": "SFT", "pairs": "DPO", "labelled": "KTO", "prompts": "GRPO"}[kind]
+    if kind == "prompts":
+        given["reward_funcs"] = right_number
     trainer, config = getattr(trl, f"{method}Trainer"), getattr(trl, f"{method}Config")
     settings.setdefault("model_init_kwargs", {"dtype": "float32"})
     trainer(model, args=config(**settings), **given).train()

@@ -25,7 +25,7 @@ class Entrant:
 @dataclass(frozen=True)
 class Work:
     about: str
-    kind: str  # chats, pairs, labelled or text
+    kind: str  # chats, pairs, labelled, prompts or text
     batch_size: int
     lr: float
     entrants: list[Entrant]  # Ratios are taken with the first.
@@ -62,6 +62,7 @@ def llama(dim: int, layers: int, heads: int, kv: int, ffn: int, vocabulary: int)
 
 OURS = Entrant("llamatrain", "")
 COMPILED = Entrant("llamatrain, compiled", "--train.compile")
+ROLLOUTS = {"max_completion_length": 32, "gradient_checkpointing": False, "shuffle_dataset": False}
 RECOMPUTED = "--train.micro_batch_size 1 --model.activation_checkpointing"
 
 WORKS = {
@@ -105,6 +106,19 @@ WORKS = {
         batch_size=8,
         lr=1e-7,
         entrants=[OURS, *peers("TRL", 8, size=2, precompute_ref_log_probs=True)],
+    ),
+    "grpo": Work(
+        "GRPO on SmolLM2-135M, 4 sums a step, with 8 replies of up to 32 tokens to each",
+        "prompts",
+        batch_size=4,
+        lr=2e-5,
+        entrants=[
+            Entrant("llamatrain", "--grpo.reward number --grpo.max_new_tokens 32"),
+            *(
+                Entrant(f"TRL, micro-batch {size}", settings=accumulating(size, 32) | ROLLOUTS)
+                for size in (8, 32)
+            ),
+        ],
     ),
     "pretrain": Work(
         "a new 15M model, 8 x 256 tokens a step",
