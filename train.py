@@ -52,9 +52,8 @@ def main(
                 args, model, task.sizes(data), Machine.of(ranks), history_of(run, order)
             )
             schedule = build_schedule(args.optim, plan.rates)  # Noam by default, through LambdaLR.
-            if not claim_run(
-                run, args, model, task, order, plan
-            ):  # Up to here, nothing is written.
+            # Up to here, nothing is written.
+            if not claim_run(run, args, model, task, order, plan):
                 return
 
             tune_allocator(plan.setup.device, plan.setup.stage)

@@ -38,10 +38,10 @@ def run(args: RunArguments, own: InspectArguments) -> None:
         for note in cautions(splits):
             log.warning("%s", note)
         for index in range(len(examples)):
-            print(json.dumps(_as_json(examples[index], backend)))
+            print(json.dumps(_as_json(_as_trained(examples[index]), backend)))
         return
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    for example in examples.spread(own.show).take():
+    for example in map(_as_trained, examples.spread(own.show).take()):
         about = f"{example.length} tokens, trained ones in ⟦ ⟧{LABELLED[example.label]}"
         console.print(f"--- {example.place}: {about}", style="bold")
         for name, side in _sides(example).items():
@@ -50,6 +50,11 @@ def run(args: RunArguments, own: InspectArguments) -> None:
     console.print("\n".join([*_counts(examples, splits), *_histogram(examples)]))
     for note in cautions(splits):
         console.print(f"warning: {note}", style="yellow")
+
+
+def _as_trained(example: Example) -> Example:
+    """A bare prompt's tokens are measured, and never trained."""
+    return example._replace(spans=[]) if example.asked == len(example.ids) else example
 
 
 def _decode(backend: Tokenizer, example: Example, start: int, end: int) -> str:

@@ -14,6 +14,7 @@ from data.examples import Examples
 from data.files.remote import File
 from data.order.steps import Order
 from data.records.fields import IGNORED, NOTED, USED, Note
+from data.records.schemas import PROMPTS
 from data.records.sources import EVAL_SPLITS, Source, short_names, split_of
 from data.splits import MOST_SOURCES, Splits
 from data.tokens.tokenizer import is_byte_level
@@ -23,7 +24,8 @@ MOST_NAMES = 20
 
 def describe(examples: Examples) -> str:
     tokens, scored = examples.lengths.sum(), examples.scored.sum()
-    return f"{len(examples):,} examples, {tokens:,} tokens, {scored:,} of them scored"
+    of_them = "all in prompts" if examples.corpus.kind is PROMPTS else f"{scored:,} of them scored"
+    return f"{len(examples):,} examples, {tokens:,} tokens, {of_them}"
 
 
 def describe_training(splits: Splits) -> str:

@@ -160,9 +160,8 @@ class RunFolder:
         if had_stopped or state.has_new_data or not _is_same_course(run, start.run):
             state.stale_evals = 0
         if run.id != start.run.id:  # Its losses so far were measured on other examples.
-            state.eval_loss = state.start_eval_loss = state.eval_score = state.start_eval_score = (
-                None
-            )
+            state.eval_loss = state.start_eval_loss = None
+            state.eval_score = state.start_eval_score = None
             state.has_new_data = True
         self.checkpoints.start = replace(start, state=state)
         # Under our settings, so that the command can be repeated before the first save.

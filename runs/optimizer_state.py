@@ -52,6 +52,16 @@ def read_moments(
         yield name, {"step": states[0]["step"], **moments}
 
 
+def set_moments(
+    optimizer: torch.optim.Optimizer, whole: Tensor, moments: dict[str, Tensor]
+) -> None:
+    state = optimizer.state[whole]
+    for key, value in moments.items():
+        if key not in state:  # Offloaded moments have their place already.
+            state[key] = torch.empty_like(value, device=whole.device)
+        state[key].copy_(value)
+
+
 def _of_tensor_rank(
     checkpoint: Checkpoint, index: int, shapes: dict[str, torch.Size], wanted: dict[str, range]
 ) -> Moments:

@@ -224,8 +224,9 @@ def describe_branch(run: RunRecord, start: Checkpoint, order: Order) -> str:
             changes.append(
                 f"{name} goes on from epoch {read:.3g}" if onward else f"{name} starts afresh"
             )
-    if run.id != earlier.id:
+    if run.data_fingerprint["eval"] != earlier.data_fingerprint["eval"]:
         changes.append("the eval examples are others, and the run may have trained on some of them")
+    changes += ["the best checkpoint is chosen afresh"] * (run.id != earlier.id)
     return "\n".join([f"from {near(start.path)}", *changes])
 
 

@@ -125,7 +125,7 @@ class Terminal(Sink):
     def log(self, line: Metrics) -> None:
         step = f"step {line['step']}/{self.steps}"
         if "train_loss" in line:
-            pace = (time.monotonic() - self.began) / (line["step"] - self.first)
+            pace = (time.monotonic() - self.began) / max(line["step"] - self.first, 1)
             left = tqdm.format_interval(pace * (self.steps - line["step"]))
             level = logging.INFO if self.bar.disable else logging.DEBUG
             log.log(level, "%s: %s, %s left", step, _training(line), left)

@@ -90,27 +90,24 @@ class TrainState:
     steps_at_scale: int = 0
     overflows: int = 0  # Since the loss scale last grew.
     has_new_data: bool = False  # Set at a branch, until the losses to start from are measured.
+    unevaluated: dict[str, Any] = field(default_factory=dict)  # A step's line, until it is scored.
     loader: dict[str, Any] = field(default_factory=dict)  # Its place in the data.
 
     def shortfall(self, by: str) -> float | None:
-        """What the best checkpoint has least of: its loss, or minus its score."""
-        return (
-            self.eval_loss
-            if by == "loss"
-            else None
-            if self.eval_score is None
-            else -self.eval_score
-        )
+        return shortfall(self.eval_loss, self.eval_score, by)
 
     def best_shortfall(self, by: str) -> float | None:
-        return TrainState(eval_loss=self.best_eval_loss, eval_score=self.best_eval_score).shortfall(
-            by
-        )
+        return shortfall(self.best_eval_loss, self.best_eval_score, by)
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> "TrainState":
         """A field that is newer than the file has its default."""
         return cls(**{name: raw[name] for name in cls.__dataclass_fields__ if name in raw})
+
+
+def shortfall(loss: float | None, score: float | None, by: str) -> float | None:
+    """What the best checkpoint has least of: its loss, or minus its score."""
+    return loss if by == "loss" else score and -score
 
 
 def pack_rows(rows: NDArray[np.int64]) -> str:

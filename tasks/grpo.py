@@ -39,7 +39,7 @@ class Grpo(Task):
         self.args, self.buffer = args.grpo, Rollouts.empty()
         self.scorer = Scorer("--grpo.reward", args.grpo.reward) if args.grpo.reward else None
         self.examples_in_step = self.batch_size * self.args.group_size
-        self.batches_with_no_signal = 0
+        self.signals: list[bool] = []  # Whether each batch since the command began had any.
 
     def sums(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         now, extras = self.log_probabilities(model, batch), batch.extras
@@ -87,14 +87,19 @@ class Grpo(Task):
             "cut_short": fmean(reply.cut_short for reply in replies),
             "no_signal": float(1 - has_signal.mean()),
         }
-        self.warn_of_no_signal(metrics, number)
+        self.warn_of_no_signal(metrics)
         return Rollouts(
-            examples, values, sum(len(r.ids) for r in replies), metrics, self.args.updates
+            examples,
+            values,
+            sum(len(r.ids) for r in replies),
+            metrics,
+            self.args.updates,
+            self.settings,
         )
 
-    def warn_of_no_signal(self, metrics: dict[str, float], number: int) -> None:
-        self.batches_with_no_signal += metrics["no_signal"] == 1
-        if self.batches_with_no_signal == number + 1 == PATIENCE:
+    def warn_of_no_signal(self, metrics: dict[str, float]) -> None:
+        self.signals.append(metrics["no_signal"] < 1)
+        if self.signals == [False] * PATIENCE:
             log.warning(
                 "no signal so far: in every group all replies had the same reward (the mean is "
                 "%.3g, and %.0f%% were cut short), so nothing is learnt. Check --grpo.reward; "
@@ -119,6 +124,7 @@ class Grpo(Task):
         assert self.scorer
         self.judge = Judge(self.scorer, model.config, model.vocabulary, sampling)
         self.judge.check(data.train)
+        self.settings = repr((args, self.batch_size, data.fingerprint, data.weights))
         # Without its adapters, a model is its source, unless that has some or more is trained.
         only_adapters = all(".lora_" in name for name in model.saved)
         has_new_ones = only_adapters and not is_adapter(model.args.source)
@@ -140,4 +146,5 @@ class Grpo(Task):
         return self.buffer.as_arrays()
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
-        self.buffer = Rollouts.from_arrays(state)
+        stored = Rollouts.from_arrays(state)
+        self.buffer = stored if stored.made_by == self.settings else Rollouts.empty()

@@ -20,6 +20,7 @@ class Rollouts:
     tokens: int  # In all replies.
     metrics: dict[str, float]
     updates_left: int
+    made_by: str = ""  # The settings that a branch may change.
 
     @classmethod
     def empty(cls) -> "Rollouts":
@@ -29,7 +30,7 @@ class Rollouts:
         if not self.updates_left:
             return {}
         examples = [(e.ids.tolist(), e.length, e.spans, e.place) for e in self.examples]
-        rest = json.dumps([examples, self.tokens, self.metrics, self.updates_left])
+        rest = json.dumps([examples, self.tokens, self.metrics, self.updates_left, self.made_by])
         return self.values | {"rollouts": np.frombuffer(rest.encode(), np.uint8)}
 
     @classmethod

@@ -8,11 +8,15 @@ from datasets import Dataset
 from helpers import (
     CASES,
     REWARDS,
+    WEATHER,
+    A,
+    Q,
     assert_same_curves,
     assert_same_weights,
     call,
     chat_records,
     evaluate,
+    inspect,
     metrics,
     ok,
     on_ranks,
@@ -22,6 +26,7 @@ from helpers import (
     saved_steps,
     state,
     tiny_run,
+    turn,
     write_jsonl,
     zero_file,
 )
@@ -230,3 +235,30 @@ def test_prompts_may_be_lines_of_text(tmp_path, base):
 )
 def test_what_grpo_cannot_take_is_refused_by_name(tmp_path, base, flag):
     assert flag.split()[0] in refused(grpo_run(tmp_path / "run", base, "spaces", flag))
+
+
+def test_a_branch_to_another_reward_empties_the_buffer_and_forgets_the_best(tmp_path, base):
+    ok(
+        grpo_run(
+            tmp_path / "a",
+            base,
+            "spaces",
+            "--grpo.updates 3 --train.eval_every 1 --train.stop_at_step 1",
+        )
+    )
+    flags = "--grpo.updates 3 --train.max_steps 2 --resume_from", tmp_path / "a/latest"
+    ok(grpo_run(tmp_path / "b", base, "constant", *flags))
+    assert metrics(tmp_path / "b")[-1]["grad_norm"] == 0 and state(tmp_path / "b/best")["step"] == 2
+
+
+def test_a_prompt_is_that_of_training_in_any_shape(tmp_path):
+    chat = {"tools": [{"type": "function", "function": WEATHER}], "messages": [Q, A]}
+    shapes = [
+        chat,
+        {"chosen": [Q, A], "rejected": [Q, turn("assistant", "B.")]},
+        {"problem": "Q?", "ground_truth": [{"in": 1, "out": 2}]},
+    ]
+    tooled, pair, problem = inspect(write_jsonl(tmp_path / "a.jsonl", shapes), "--task grpo")
+    (trained,) = inspect(write_jsonl(tmp_path / "b.jsonl", [chat]))
+    assert tooled["text"] + trained["targets"][0] in trained["text"] and "weather" in tooled["text"]
+    assert pair == problem and pair["targets"] == []

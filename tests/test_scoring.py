@@ -4,16 +4,21 @@ import json
 
 import pytest
 from helpers import (
+    CALL,
     CASES,
     REWARDS,
+    Q,
     call,
     evaluate,
+    labelled_records,
     metrics,
     ok,
+    pair_records,
     refused,
     saved_steps,
     state,
     tiny_run,
+    turn,
     write_jsonl,
 )
 
@@ -125,3 +130,32 @@ def test_a_runs_folder_never_causes_its_file_to_be_run(tmp_path):
     ok("report", tmp_path / "run")
     assert "--train.eval_metric was" in refused(command)
     assert not trace.exists()
+
+
+def test_an_evaluation_that_a_fault_ended_is_made_up(tmp_path):
+    script = tmp_path / "mine.py"
+    text = "calls = []\ndef f(completions):\n calls.append(1)\n return [{}] * len(completions)"
+    flags = "--train.max_steps 4 --train.eval_every 2 --train.best_by score --train.eval_metric"
+    command = tiny_run(SUMS, tmp_path / "run", flags, f"{script}:f")
+    script.write_text(text.format("len(calls) if len(calls) < 3 else oops"))
+    assert call(command).code == 1
+    script.write_text(text.format("7"))
+    ok(command)
+    lines = metrics(tmp_path / "run")
+    assert [line.get("eval_score") for line in lines] == [1, None, 2, None, 7]
+    assert "train_loss" in lines[-1] and state(tmp_path / "run/best")["step"] == 4
+    assert "already finished" in ok(command).err
+
+
+def test_neither_an_empty_nor_a_bad_reply_is_an_answer(run, tmp_path):
+    calling = {"messages": [Q, turn("assistant", "", tool_calls=[{"function": CALL}])]}
+    data = write_jsonl(tmp_path / "calls.jsonl", [calling])
+    assert "has no answer" in refused(
+        "evaluate --train.eval_metric contains --model.source", run, "--data.eval", data
+    )
+    data = write_jsonl(tmp_path / "labelled.jsonl", labelled_records(pair_records(8)))
+    flags = "--task kto --train.max_steps 1 --train.eval_metric exact --train.sample_tokens 1"
+    ok(tiny_run(data, tmp_path / "kto", flags, "--model.source", run, "--data.eval", data))
+    assert [one["answer"][-3:] for one in metrics(tmp_path / "kto")[0]["eval_replies"]] == [
+        "yes"
+    ] * 4

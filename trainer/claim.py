@@ -26,6 +26,7 @@ from trainer.planning.plan import Plan
 from trainer.summary import doubts, open_run, overview
 
 ARCHITECTURE = ("n_heads", "n_kv_heads", "norm_eps", "rope_theta", "rope_scaling")
+SCORED_BY = (*scoring.KEYS, "grpo.max_new_tokens", "train.sample_tokens")
 FINISHED = "The run in %s has already finished, at step %d.%s"
 
 
@@ -66,8 +67,8 @@ def _record(
     examples = {"train": data.fingerprint, "eval": data.evaluated.fingerprint()}
     source = resume.source_fingerprint(args.model, model.source, run.checkpoints.start, run.ranks)
     comparable = old and old.data_fingerprint["eval"] == examples["eval"]
-    judged_alike = old and all(old.settings.get(k) == settings[k] for k in (*scoring.KEYS,))
-    comparable = comparable and (judged_alike or args.train.best_by == "loss")
+    if old and run.is_new_branch and args.train.best_by == "score":
+        comparable = comparable and all(old.settings[key] == settings[key] for key in SCORED_BY)
     held, sources = data.eval.rows[: None if data.is_held_out else 0], {}
     if data.stream:
         held = data.stream.held_out
@@ -160,7 +161,9 @@ def _is_done(run: RunFolder, train: TrainArguments, steps: int) -> bool:
                 f"the run in {run.path} has finished, but no sound checkpoint of it is left{faults}"
                 "\nPut one back or, to train it again, name another --output_dir"
             )
-    if not finished and step < (train.stop_at_step or steps):
+    if (start and start.state.unevaluated) or (
+        not finished and step < (train.stop_at_step or steps)
+    ):
         return False
     if run.is_new_branch:
         raise UserError(

@@ -2,6 +2,7 @@
 
 from config.arguments import RunArguments
 from config.errors import UserError
+from config.logs import log
 from config.verbs import SamplingArguments
 from data.examples import Examples
 from data.records.prompts import Prompt
@@ -82,6 +83,8 @@ def eval_judge(
     most = (
         args.grpo.max_new_tokens if args.task == "grpo" else max(most, 2 * int(asking.scored.max()))
     )
+    if examples.counts["cut"] and (lost := len(examples) - len(asking)):
+        log.warning("%d eval examples are not scored: --data.seq_len may cut them short", lost)
     judge = Judge(scorer, config, vocabulary, Sampling(most, context=seq_len))
     judge.check(asking)
     return judge, asking

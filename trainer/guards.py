@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from config.errors import RunError
+from data.tokens.lengths import Example
 from runs.metrics import Metrics
 from runs.state import TrainState
 from trainer.signals import Stop
@@ -63,6 +64,20 @@ def has_diverged(loss: float, state: TrainState) -> bool:
 def was_hardly_trained(state: TrainState) -> bool:
     """Most updates were skipped. In fp16 a run may need its first steps to find its scale."""
     return state.skipped_steps >= (state.step if state.loss_scale else state.step // 2 + 1)
+
+
+def count_skip(
+    state: TrainState, skipped: bool, examples: list[Example], scaling: LossScaling
+) -> Metrics:
+    line: Metrics = {}
+    if skipped:
+        state.skipped_steps += 1
+        line["skipped_steps"] = state.skipped_steps
+        line["skipped_records"] = [example.place for example in examples]
+    if state.loss_scale:
+        line["loss_scale"] = state.loss_scale
+        scaling.adjust(state, overflowed=skipped)
+    return line
 
 
 def count_step(state: TrainState, loss: float, skipped: bool, most_bad: int) -> None:

@@ -31,7 +31,7 @@ from optim.schedules import Schedule, build_scheduler
 from parallel.runner import ModelRunner, compile_model
 from runs.checkpoint import Checkpoint
 from runs.metrics import Metrics
-from runs.optimizer_state import PLAIN_FILE, read_moments, torch_save
+from runs.optimizer_state import PLAIN_FILE, read_moments, set_moments, torch_save
 from runs.sinks import Sink
 from runs.sources import open_folder, open_source
 from runs.state import TrainState
@@ -77,18 +77,14 @@ class SFTrainer:
             elif self.state.has_new_data:
                 guards.start_again(self.state, self.evaluator(self.runner))
             while True:
-                began, epoch = time.perf_counter(), self.state.epoch
-                with self.saving_at_a_fault():
-                    step = next(loader)
-                sums, grad_norm = self.train_step(step)
-                outcome = self.agree(sums, grad_norm, step, signals)
-                line = self.advance(loader, step, outcome, time.perf_counter() - began)
-
-                state, best_before = self.state, self.state.best_shortfall(args.best_by)
-                evaluating = state.step == plan.rates.steps or self.due(plan.eval_every)
-                if evaluating:
+                state, epoch = self.state, self.state.epoch
+                line, outcome = self.take_step(loader, signals)
+                best_before = state.best_shortfall(args.best_by)
+                last = state.step == plan.rates.steps
+                if evaluating := last or self.due(plan.eval_every) or bool(state.unevaluated):
+                    state.unevaluated = line
                     with self.saving_at_a_fault():
-                        line |= self.evaluate()
+                        line, state.unevaluated = line | self.evaluate(), {}
                 if evaluating or outcome.skipped or self.due(plan.log_every):
                     self.log(line)
                 guards.count_step(state, line["train_loss"], outcome.skipped, args.max_bad_steps)
@@ -102,6 +98,15 @@ class SFTrainer:
                     return None if self.finished else outcome.stop
                 if unfreezing:
                     self.unfreeze()
+
+    def take_step(self, loader: Loader, signals: SignalHandler) -> tuple[Metrics, guards.Outcome]:
+        if line := self.state.unevaluated:  # It was taken, and a fault ended its evaluation.
+            return line, guards.Outcome({}, 0.0, None, overdue=True)
+        began = time.perf_counter()
+        with self.saving_at_a_fault():
+            step = next(loader)
+        outcome = self.agree(*self.train_step(step), step, signals)
+        return self.advance(loader, step, outcome, time.perf_counter() - began), outcome
 
     @contextmanager
     def saving_at_a_fault(self) -> Iterator[None]:
@@ -153,13 +158,7 @@ class SFTrainer:
         line = self.position() | {"lr": self.plan.rates.peak * self.schedule(state.step)}
         line |= {"train_loss": loss, **means, **step.metrics, "grad_norm": outcome.grad_norm}
         line |= self.meter.read(step.examples, seconds)
-        if outcome.skipped:
-            state.skipped_steps += 1
-            line["skipped_steps"] = state.skipped_steps
-            line["skipped_records"] = [example.place for example in step.examples]
-        if state.loss_scale:
-            line["loss_scale"] = state.loss_scale
-            self.scaling.adjust(state, overflowed=outcome.skipped)
+        line |= guards.count_skip(state, outcome.skipped, step.examples, self.scaling)
         for sink in self.sinks:
             sink.advance(line)
         return line
@@ -331,12 +330,7 @@ class SFTrainer:
     def load_optimizer(self, checkpoint: Checkpoint) -> None:
         """The moments are found by parameter name, so any layout may have saved them."""
         for name, moments in read_moments(checkpoint, self.spec.shapes, self.ranks.slice):
-            parameter = self.model.get_parameter(name)
-            state = self.optimizer.state[parameter]
-            for key, value in moments.items():
-                if key not in state:  # Offloaded moments have their place already.
-                    state[key] = torch.empty_like(value, device=parameter.device)
-                state[key].copy_(value)
+            set_moments(self.optimizer, self.model.get_parameter(name), moments)
             self.release_moments()
 
     def release_moments(self) -> None:

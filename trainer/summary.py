@@ -14,7 +14,6 @@ from data.statistics import account, describe, describe_mixture, describe_traini
 from model.build import ModelSpec
 from runs.folder import RunFolder
 from runs.metrics import DISCARDED_FILE, read_metrics
-from runs.state import TrainState
 from trainer.planning.plan import Plan
 from trainer.sft import SFTrainer
 from trainer.signals import Stop
@@ -102,11 +101,8 @@ def close_run(run: RunFolder, trainer: SFTrainer, stop: Stop | None, verb: str) 
     if not (best := run.checkpoints.best):
         log.info("Finished at step %d. No checkpoint was saved.", state.step)
         return
-    by, first = (
-        best.run.best_by,
-        TrainState(eval_loss=state.start_eval_loss, eval_score=state.start_eval_score),
-    )
-    now, start = (getattr(each, f"eval_{by}") for each in (best.state, first))
+    by = best.run.best_by
+    now, start = getattr(best.state, f"eval_{by}"), getattr(state, f"start_eval_{by}")
     measured = "" if None in (now, start) else f", eval {by} {now:.4f} from {start:.4f}"
     log.info("Finished at step %d. Best checkpoint: %s%s", state.step, near(best.path), measured)
     if measured and (now >= start if by == "loss" else now <= start):

@@ -16,12 +16,12 @@ from data.files.remote import File
 from data.files.stamps import parts_of, version_of
 from data.files.text import Bookmark, read_blocks
 from data.records.controls import refuse_ignored_controls
-from data.records.fields import Mark, Row, plain_name, read_rows
+from data.records.fields import Mark, Row, read_rows
 from data.records.messages import Conversation
 from data.records.pairs import Replies, is_pair
-from data.records.prompts import Question, read_lines
+from data.records.prompts import Question, question_in, read_lines
 from data.records.readers import is_running_text
-from data.records.rows import MESSAGES, Columns
+from data.records.rows import Columns
 from data.records.schemas import CHATS_OR_TEXT, PROMPTS, RecordKind
 from data.records.sources import Source
 from data.records.token_ids import TokenIds
@@ -176,24 +176,10 @@ def _items_of(corpus: Corpus, file: int, row: Row, where: str) -> Iterable[Item]
     if len(spelled) > MAX_CHAT_CHARS:
         raise UserError(f"it has {len(spelled):,} characters; a chat may have {MAX_CHAT_CHARS:,}")
     question = spelled if isinstance(content, Question) else ""
-    if corpus.keeps_questions and not question:
-        question = _question_in(content, row, corpus.columns).as_json()
+    is_bad = isinstance(content, Replies) and content.label is False  # So it is no answer.
+    if corpus.keeps_questions and not is_bad and not isinstance(content, Question):
+        question = question_in(content, row, corpus.columns).as_json()
     return [Item(content, file, where, digest, len(spelled), marks, question)]
-
-
-def _question_in(content: Conversation | Replies | Question, row: Row, named: Columns) -> Question:
-    """Its last reply that is scored is the answer; of a pair, the chosen one."""
-    assert not isinstance(content, Question)
-    chat = content.sides[0] if isinstance(content, Replies) else content
-    columns = {name: row.values[plain_name(name)] for name in row.header if plain_name(name) in row}
-    if isinstance(chat, list):
-        return Question(Question.of(chat[0]).messages, chat[1], columns)
-    last = chat.trained[-1] if chat.trained else 0
-    is_text = not any(
-        isinstance(row.values.get(name), list)
-        for name in (*MESSAGES, "prompt", named.messages or "")
-    )
-    return Question(chat.messages[:last], chat.messages[last]["content"], columns, is_text)
 
 
 def _spell(content: Conversation | Replies | Question | list[str]) -> str:

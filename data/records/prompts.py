@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from config.errors import UserError
 from data.files.remote import File
 from data.files.text import read_blocks
-from data.records.fields import Row, as_text, is_blank, plain_name, read_rows
-from data.records.messages import Message, read_turns
+from data.records.controls import LABELS
+from data.records.fields import Row, as_text, as_truth, is_blank, plain_name, read_rows
+from data.records.messages import Conversation, Message, read_tools, read_turns
+from data.records.pairs import Replies, is_pair, read_pair
 from data.records.readers import FORMATS, format_of, is_running_text
 from data.records.rows import MESSAGES, PROMPTS, RESPONSES, Columns, prompt_turns, with_system
 
@@ -25,6 +27,7 @@ class Question(NamedTuple):
     answer: str | None = None
     columns: Mapping[str, Any] = MappingProxyType({})  # But for the prompt's.
     is_text: bool = True  # The record gives its prompt as text, not as messages.
+    tools: list[dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, text: str) -> "Question":
@@ -71,6 +74,8 @@ def read_lines(path: File) -> Iterator[tuple[str, str]]:
 
 def read_question(row: Row, named: Columns) -> Question:
     """A record may hold the answer too, as training data does."""
+    if not named.shape and is_pair(row) and not row.find(*MESSAGES, *PROMPTS):
+        return question_in(read_pair(row, named), row, named)
     column = named.prompt or named.messages or named.text
     usual = [name for name in (*MESSAGES, *PROMPTS) if name in row] or ["text", "input", "problem"]
     found = [name for name in ([column] if column else usual) if name in row]
@@ -92,12 +97,19 @@ def read_question(row: Row, named: Columns) -> Question:
         is_text = not isinstance(row.values[found[0]], list)
     turns = with_system(row, turns, named)
     answer = row.take(*([named.response] if named.response else ANSWERS))
-    if isinstance(answer, list) and answer and isinstance(answer[-1], dict):
+    if (
+        isinstance(answer, list)
+        and answer
+        and isinstance(answer[-1], dict)
+        and answer[-1].keys() & {"role", "from"}
+    ):
         answer = read_turns(row, answer, "the answer")[-1]["content"]
     if is_blank(answer) and turns and turns[-1]["role"] == "assistant":
         answer = turns[-1]["content"]
     while turns and turns[-1]["role"] == "assistant":
         turns.pop()
+    if row.find(*RESPONSES[:2]) and any(as_truth(row.values.get(n)) is False for n in LABELS):
+        answer = None  # It is a reply that is marked as bad.
     if not turns:
         raise UserError(f"{found[0]} has no message to answer")
     # An answer that is a list or an object is for a function of the user's, among the columns.
@@ -105,5 +117,22 @@ def read_question(row: Row, named: Columns) -> Question:
         None if is_blank(answer) or isinstance(answer, list | dict) else as_text(answer, "answer")
     )
     return Question(
-        [{k: v for k, v in t.items() if k != "weight"} for t in turns], text, columns, is_text
+        [{k: v for k, v in t.items() if k != "weight"} for t in turns],
+        text,
+        columns,
+        is_text,
+        read_tools(row.take("tools", "functions")),
     )
+
+
+def question_in(content: Conversation | Replies, row: Row, named: Columns) -> Question:
+    """Its last reply that is scored is the answer; of a pair, the chosen one."""
+    chat = content.sides[0] if isinstance(content, Replies) else content
+    columns = {name: row.values[plain_name(name)] for name in row.header if plain_name(name) in row}
+    if isinstance(chat, list):
+        return Question(Question.of(chat[0]).messages, chat[1], columns)
+    last = chat.trained[-1] if chat.trained else 0
+    listed = (*MESSAGES, "prompt", "chosen", named.messages or "")
+    is_text = not any(isinstance(row.values.get(name), list) for name in listed)
+    answer = None if is_blank(text := chat.messages[last]["content"]) else text
+    return Question(chat.messages[:last], answer, columns, is_text, chat.tools)

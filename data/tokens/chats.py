@@ -37,13 +37,15 @@ class ChatWriter:
         self.end = end_of_turn(tokenizer)
         self.shows_reasoning = shows_reasoning(tokenizer)
 
-    def prompt(self, messages: list[Message], thinking: bool = True) -> str:
+    def prompt(self, messages: list[Message], thinking: bool = True, tools: Any = None) -> str:
         """Without `thinking`, it is the prompt that a reply with no reasoning is trained after."""
         messages = self._prepared(messages, set())
         if thinking:
-            return self.codec.activate(render(self.tokenizer, messages, ask=True))
+            return self.codec.activate(
+                render(self.tokenizer, messages, self.codec.guard(tools), ask=True)
+            )
         plain = {"role": "assistant", "content": "."}
-        return self.codec.activate(self._turn([*messages, plain], None).prompt)
+        return self.codec.activate(self._turn([*messages, plain], self.codec.guard(tools)).prompt)
 
     def write(self, chat: Conversation, marks: set[Mark], as_one: bool = False) -> list[Segments]:
         """What is worth telling the user is added to `marks`."""

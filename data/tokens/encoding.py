@@ -1,7 +1,7 @@
 """From items, and prompts, to token ids."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerFast
@@ -41,9 +41,8 @@ class Encoder:
             if isinstance(item.content, TokenIds):
                 return Encoded(self._checked(item.content), marks)
             if isinstance(item.content, Question):
-                return Encoded(
-                    [[np.array(self.chat_prompt(item.content.messages), np.int32)]], marks
-                )
+                ids = self.chat_prompt(item.content.messages, tools=item.content.tools)
+                return Encoded([[np.array(ids, np.int32)]], marks)
             if isinstance(item.content, Replies):
                 return Encoded([self.encode_side(s, marks) for s in item.content.sides], marks)
             written = self.chats.write(item.content, marks)
@@ -54,8 +53,10 @@ class Encoder:
     def text_prompt(self, text: str) -> list[int]:
         return self._encode_piece(Piece(text, "", last=False), set()).tolist() or [self.codec.eos]
 
-    def chat_prompt(self, messages: list[Message], thinking: bool = True) -> list[int]:
-        return self.codec.encode([self.chats.prompt(messages, thinking)], [""])[0].tolist()
+    def chat_prompt(
+        self, messages: list[Message], thinking: bool = True, tools: Any = None
+    ) -> list[int]:
+        return self.codec.encode([self.chats.prompt(messages, thinking, tools)], [""])[0].tolist()
 
     def _checked(self, record: TokenIds) -> list[list[Ids]]:
         ids, size = record.ids, self.codec.vocabulary_size

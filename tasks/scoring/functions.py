@@ -176,7 +176,7 @@ def _reward_model(name: str) -> Function:
 
     def example(attempt: Attempt) -> Example:
         messages = [*attempt.question.messages, {"role": "assistant", "content": attempt.reply}]
-        chat = Conversation(messages, None, [len(messages) - 1])
+        chat = Conversation(messages, attempt.question.tools, [len(messages) - 1])
         ids = np.concatenate(encoder.encode_side(chat, set()))
         source.config.check_length(len(ids), f"a reply to {attempt.place}")
         return Example(ids, len(ids), [])
