@@ -29,15 +29,7 @@ from runs.sources import open_folder, open_source
 from runs.state import RunRecord
 
 UNSAID = ("output_dir", "resume_from", "deepspeed", "train.stop_at_step")
-PLACES = (
-    "output_dir",
-    "resume_from",
-    "deepspeed_config",
-    "data.train",
-    "data.eval",
-    *PATH_KEYS,
-    *scoring.KEYS,
-)
+PLACES = ("output_dir", "resume_from", "deepspeed_config", "data.train", "data.eval", *PATH_KEYS)
 FIXED = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "same"]
 BRANCHED = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "at a branch"]
 FREE = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "any"]

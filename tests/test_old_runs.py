@@ -83,3 +83,10 @@ def test_a_run_whose_records_are_now_read_differently_goes_on_as_a_branch(tmp_pa
 def test_other_data_is_not_blamed_on_the_version(old):
     other = "--data.train", FIXTURES / "web.txt", "--data.seq_len 8192"
     assert "holds another run" in refused(TRAIN, *other, "--output_dir", old("v1-plain"))
+
+
+@pytest.mark.parametrize("name, flag", [("v3-mixture", ""), ("v3-stream", "--data.stream")])
+def test_a_mixture_goes_on_in_the_order_that_it_began_in(old, name, flag):
+    run = old(name)
+    ok(TRAIN, *TEXTS, "--data.weights 2 1 --train.eval_every 0", flag, "--output_dir", run)
+    assert_same_curves(run, FIXTURES / f"{name}-unbroken", 1e-5)
