@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 import pytest
-from helpers import ROOT, chat_records, words, write_jsonl
+from helpers import ROOT, chat_records, ok, words, write_jsonl
 from peft import LoraConfig, get_peft_model
 from references import random_model
 
@@ -119,3 +119,12 @@ def test_a_data_set_that_was_downloaded_loads_with_no_network(hub):
     assert offline.stdout == online.stdout, offline.stderr
     other = run(hub, "inspect --data.train org/chats --data.split test", HF_HUB_OFFLINE="1")
     assert other.returncode == 2 and "test.jsonl" in other.stderr
+
+
+@pytest.mark.parametrize("flag", ["--data.stream", "--data.max_examples 5"])
+def test_a_data_set_is_read_in_part_with_no_download(hub, flag):
+    (hub.root / "chats").mkdir()
+    local = write_jsonl(hub.root / "chats/train.jsonl", chat_records(5))
+    result = run(hub, "inspect --json --data.train org/chats", flag)
+    assert result.stdout == ok("inspect --json --data.train", local).out, result.stderr
+    assert not list((hub.root.parent / "home").rglob("train.jsonl"))

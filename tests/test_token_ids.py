@@ -40,7 +40,7 @@ def test_the_loss_is_that_of_transformers(tmp_path, chats):
 def test_ids_are_trained_as_they_are(tmp_path):
     assert inspect(CASES / "pretokenized.jsonl")[0]["input_ids"] == [10, 11, 12, 13]
     assert targets(write_table(tmp_path / "ids.csv", ROWS[:1])) == [["B", "D</s>"]]
-    long = write_jsonl(tmp_path / "long.jsonl", [{"input_ids": list(b"abcdefgh")}])
+    long = write_jsonl(tmp_path / "long.jsonl", [{"input_ids": [97.0, *b"bcdefgh"]}])
     assert targets(long, "--data.seq_len 3") == [["bcd"], ["efg"], ["h"]]
     assert targets(long, "--data.seq_len 3 --data.stream") == [["bcd"], ["efg"], ["h"]]
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from config.errors import UserError
 from data.records.fields import Note, Row
 from data.records.messages import structured
+from data.records.readers import Spelled
 
 UNSCORED = -100
 
@@ -40,8 +41,11 @@ def _numbers(row: Row, name: str, length: int | None = None) -> NDArray[np.int64
     value: Any = row.take(name)
     value = structured(value, name) if isinstance(value, str) and value.strip() else value
     kinds = set(map(type, value)) if isinstance(value, list) else set()
-    if not kinds or kinds - {int, bool} or max(map(abs, value)) >= 2**31:
+    numbers = (
+        np.array(value, float) if kinds <= {int, bool, float, Spelled} and kinds else np.ones(0)
+    )
+    if not (len(numbers) and ((abs(numbers) < 2**31) & (numbers == numbers.round())).all()):
         raise UserError(f"{name} must be a list of whole numbers, such as [1, 450, 2]")
     if length not in (None, len(value)):
         raise UserError(f"{name} has {len(value):,} numbers, but input_ids has {length:,}")
-    return np.array(value, np.int64)
+    return numbers.astype(np.int64)
