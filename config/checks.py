@@ -140,7 +140,7 @@ def _check_methods(args: RunArguments) -> None:
             raise UserError(
                 f"--task {args.task} cannot take --{key}; ZeRO-3 shares out a large model"
             )
-    if args.task == "grpo" and args.train.best_by == "loss":
+    if args.task == "grpo" and args.train.best_by == "loss" and "train.best_by" in args.given:
         raise UserError("--task grpo has no eval loss, so needs --train.best_by score")
     if freeze.until_step and args.train.save != "all":
         raise UserError("--freeze.until_step resumes from a checkpoint, so needs --train.save all")

@@ -207,6 +207,6 @@ def test_shifted_windows_tile_the_text_elsewhere_and_spare_the_held_out_tail(tmp
         ok(tiny_run(tmp_path / "a.txt", tmp_path / "run", flags))
     tilings = [sorted(windows, key=text.index) for windows in epochs]
     whole = [windows[0] + "".join(window[1:] for window in windows[1:]) for windows in tilings]
-    assert text.startswith(whole[0]) and len(whole[0]) < len(text) - 32
+    assert text.startswith(whole[0]) and len(whole[0]) == len(text) - 32
     assert all(whole[0].endswith(other) and len(other) > len(whole[0]) - 16 for other in whole)
     assert len({windows[5] for windows in tilings}) == 3
