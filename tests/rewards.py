@@ -15,6 +15,10 @@ def some_groups(prompts, completion_ids, **_):
     ]
 
 
+def always_a_signal(completion_ids, **_):
+    return list(map(sum, completion_ids))
+
+
 def constant(completions, **_):
     return [1] * len(completions)
 

@@ -8,6 +8,7 @@ import random
 import shutil
 from typing import NamedTuple
 
+import faults
 import pytest
 import torch
 from helpers import (
@@ -50,7 +51,7 @@ METHODS = {
     "dpo": ("--task dpo", "tied"),
     "kto": ("--task kto", "untied"),
     "distill": ("--task distill --distill.teacher ROOT/qwen3", "tied"),
-    "grpo": (f"--task grpo --grpo.reward {REWARDS}:some_groups {ROLLOUTS}", "untied"),
+    "grpo": (f"--task grpo --grpo.reward {REWARDS}:always_a_signal {ROLLOUTS}", "untied"),
 }
 
 
@@ -202,7 +203,8 @@ def errors(run, reference):
 
 def plain_run(root, mix, precision):
     shutil.rmtree(root / precision, ignore_errors=True)
-    ok(command(root, mix, precision), "--train.precision", precision)
+    with faults.small_windows():  # As on the ranks, since a stream's order depends on them.
+        ok(command(root, mix, precision), "--train.precision", precision)
     return root / precision
 
 
