@@ -5,6 +5,7 @@ norm, and compiling fuses both, so those take the plain formulas.
 """
 
 import math
+import os
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ CONVOLVES = "AMD" in CPU.get("cpu_name", "") and CPU.get("avx512_f", False)
 LEAST_ROWS, LEAST_PRODUCTS = 64, 2**23  # Below these, a convolution gains nothing.
 FEW_ROWS, LEAST_WEIGHTS = 128, 2**14
 DILATION = [2, 2]  # It changes no 1 x 1 kernel, but makes torch choose oneDNN on one thread too.
+if CONVOLVES:  # Each count of tokens has kernels of its own, and the usual 1,024 take 0.8 GB.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -35,7 +38,7 @@ def _of_few_rows(x: Tensor, weight: Tensor) -> Tensor:
     """As in generation. The weight goes on the left, where it is read once and not repacked."""
     if CONVOLVES and len(x) > 2:
         image = functional.conv2d(_as_image(weight), x[..., None, None], dilation=DILATION)
-        return image[0, :, :, 0].contiguous()
+        return image[0, :, 0].contiguous()
     parts = math.gcd(len(weight), torch.get_num_threads())  # Or one thread would read all of it.
     columns = torch.bmm(weight.view(parts, -1, weight.shape[1]), x.T.expand(parts, -1, -1))
     return columns.view(-1, len(x)).T.contiguous()
@@ -108,7 +111,10 @@ class Gate(torch.autograd.Function):
 
 
 class Convolution(torch.autograd.Function):
-    """x @ weight.T, where the tokens are an image of one column."""
+    """x @ weight.T, where the tokens are an image of one row.
+
+    As a column, a count of tokens with no small factors would be three times as slow.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -132,14 +138,13 @@ class Convolution(torch.autograd.Function):
             [*ctx.needs_input_grad, False],
         )
         wants_x, wants_weight = ctx.needs_input_grad
-        return _as_rows(grad_x) if wants_x else None, grad_weight.flatten(
-            1
-        ) if wants_weight else None
+        grad_weight = grad_weight.flatten(1) if wants_weight else None
+        return _as_rows(grad_x) if wants_x else None, grad_weight
 
 
 def _as_image(x: Tensor) -> Tensor:
-    return x.contiguous()[None, :, None].permute(0, 3, 1, 2)  # [1, width, tokens, 1], channels last
+    return x.contiguous()[None, None].permute(0, 3, 1, 2)  # [1, dim, 1, tokens], channels last
 
 
 def _as_rows(image: Tensor) -> Tensor:
-    return image[0, :, :, 0].T.detach()
+    return image[0, :, 0].T.detach()
