@@ -21,7 +21,7 @@ from benchmarks.works import GPU_WORKS, WORKS, Entrant, Work
 from commands.plan import plan
 from config.parsing import parse_arguments
 from config.verbs import PlanArguments
-from model.kernels import linear
+from model.kernels.products import linear
 
 WARM_UP = 2  # Steps in which code is compiled and the heap grows.
 # TRL also scores the line break after a reply, and draws its own LoRA matrices.
@@ -60,6 +60,8 @@ def our_flags(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> list
         f"--task {TASKS.get(work.kind, 'lm')} --optim.schedule constant "
         "--optim.warmup_steps 0 --optim.weight_decay 0 --optim.betas [0.9,0.999] "
         f"--data.eval_fraction 0 --train.log_every 1 --train.save none {entrant.flags}"
+        + " --model.quantize nf4"
+        * work.quantized
     )
     paths = "--model.source", inputs.model, "--data.train", str(inputs.ours), "--output_dir", folder
     return [*flags.split(), *paths]
@@ -89,6 +91,7 @@ def run_peer(work: Work, entrant: Entrant, inputs: Inputs, folder: str) -> Run:
         "model": inputs.model,
         "data": str(inputs.theirs),
         "lora_rank": work.lora_rank,
+        "quantized": work.quantized,
         "output_dir": folder,
         "learning_rate": work.lr,
         "bf16": work.precision == "bf16",

@@ -11,7 +11,15 @@ from typing import Any
 
 import torch
 from datasets import load_dataset
-from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+from model.kernels.four_bit import bitsandbytes
 
 COMMON = {
     "num_train_epochs": 1,
@@ -48,6 +56,7 @@ def right_number(completions: list[Any], answer: list[str], **_: Any) -> list[fl
 def main() -> None:
     settings = COMMON | json.loads(sys.argv[1])
     kind, model, path, rank = map(settings.pop, ("kind", "model", "data", "lora_rank"))
+    quantized = settings.pop("quantized")
     records = load_dataset("json", data_files=path, split="train", cache_dir=settings["output_dir"])
     given = {"train_dataset": records, "callbacks": [PrintSteps()]}
     if kind == "text":
@@ -55,8 +64,13 @@ def main() -> None:
         Trainer(loaded, args=TrainingArguments(**settings), **given).train()
         return
 
+    bitsandbytes()
     import trl
 
+    if quantized:
+        given["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4"
+        )
     if rank:
         from peft import LoraConfig
 
@@ -66,7 +80,11 @@ def main() -> None:
         given["reward_funcs"] = right_number
     trainer, config = getattr(trl, f"{method}Trainer"), getattr(trl, f"{method}Config")
     settings.setdefault("model_init_kwargs", {"dtype": "float32"})
-    trainer(model, args=config(**settings), **given).train()
+    made = trainer(model, args=config(**settings), **given)
+    for parameter in made.model.parameters() if quantized and not settings["bf16"] else ():
+        if parameter.requires_grad:  # TRL may have made them bf16, which a CPU is slow at.
+            parameter.data = parameter.data.float()
+    made.train()
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ class Work:
     shape: dict[str, int] | None = None  # Of a model with random weights; else it is SmolLM2.
     seq_len: int = 1024
     lora_rank: int = 0
+    quantized: bool = False
     precision: str = "fp32"
 
 
@@ -61,7 +62,9 @@ def llama(dim: int, layers: int, heads: int, kv: int, ffn: int, vocabulary: int)
 
 
 OURS = Entrant("llamatrain", "")
+WHOLE_STEP = Entrant("llamatrain, micro-batch 8", "--train.micro_batch_size 8")
 COMPILED = Entrant("llamatrain, compiled", "--train.compile")
+NOT_RECOMPUTED = {"gradient_checkpointing": False}
 ROLLOUTS = {"max_completion_length": 32, "gradient_checkpointing": False, "shuffle_dataset": False}
 RECOMPUTED = "--train.micro_batch_size 1 --model.activation_checkpointing"
 
@@ -73,6 +76,7 @@ WORKS = {
         lr=1e-4,
         entrants=[
             OURS,
+            WHOLE_STEP,
             COMPILED,
             Entrant("llamatrain, lean", "--train.micro_batch_size 1 --optim.offload"),
             Entrant("llamatrain, leanest", f"{RECOMPUTED} --optim.offload"),
@@ -91,7 +95,20 @@ WORKS = {
         batch_size=8,
         lr=5e-4,
         lora_rank=16,
-        entrants=[OURS, *peers("TRL", 8, size=1)],
+        entrants=[OURS, WHOLE_STEP, *peers("TRL", 8, size=1)],
+    ),
+    "qlora": Work(
+        "the same on a base in 4 bits",
+        "chats",
+        batch_size=8,
+        lr=5e-4,
+        lora_rank=16,
+        quantized=True,
+        entrants=[
+            OURS,
+            *peers("TRL", 8, size=1),
+            Entrant("TRL, micro-batch 2", None, accumulating(2, 8) | NOT_RECOMPUTED),
+        ],
     ),
     "dpo": Work(
         "DPO on SmolLM2-135M, 4 pairs a step",

@@ -18,7 +18,7 @@ def run(args: RunArguments, own: EvaluateArguments) -> None:
     judged = eval_judge(args, task, source.config, vocabulary, examples, seq_len)
     if not (judged or task.has_eval_loss):
         raise UserError(f"--task {args.task} has no eval loss; give a --train.eval_metric")
-    runner, found = load_runner(args.train, source, examples), {}
+    runner, found = load_runner(args, source, examples), {}
     if task.has_eval_loss:
         found = task.measure(examples, runner)
         found |= task.in_other_units(found["loss"], examples, vocabulary.tokenizer)

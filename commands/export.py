@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from config.verbs import ExportArguments
 from data.checksums import OutputFolder
 from data.tokens.encoding import Encoder
 from data.tokens.tokenizer import is_byte_level
+from model.formats.adapter import Adapted
 from model.formats.gguf_file import write_gguf
 from model.formats.gguf_tokenizer import GgufVocabulary
 from model.formats.go_template import go_template
@@ -86,8 +88,12 @@ def _check_reloaded(folder: Path, source: ModelSource, dtype: torch.dtype) -> No
     found = probe(written.config, written.tensors())
     if not found.isfinite().all():
         raise UserError("the written model's logits are not finite; in fp16, try --dtype bf16")
-    expected = probe(source.config, lambda name: stored(name).to(dtype))
-    if not torch.allclose(found, expected, rtol=1e-4, atol=1e-4):
+    if isinstance(stored, Adapted) and dtype == torch.float32:  # As it was trained, unmerged.
+        expected = probe(source.config, replace(stored, merges=(False, True)), stored.update)
+        tolerance = 1e-3 * float(expected.abs().max())
+    else:
+        expected, tolerance = probe(source.config, lambda name: stored(name).to(dtype)), 1e-4
+    if not torch.allclose(found, expected, rtol=1e-4, atol=tolerance):
         raise RunError("the written model does not give the source's logits, so it is not kept")
     log.info("Reloaded: its logits are the source's, at this precision.")
 

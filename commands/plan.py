@@ -21,8 +21,9 @@ from parallel.ranks import alone
 from runs.resume import open_start
 from tasks import TASKS
 from trainer.data import load_data
+from trainer.planning.disk import disk_need
 from trainer.planning.hardware import Machine
-from trainer.planning.layouts import cheapest, fits
+from trainer.planning.layouts import cheapest, fits, quantized
 from trainer.planning.memory import MemoryEstimate
 from trainer.planning.plan import make_plan
 
@@ -52,12 +53,18 @@ def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
     found = make_plan(args, model, sizes, _machine(own))
     estimate, setup, memory = found.estimate, found.setup, found.machine.memory
     parts, best = estimate.memory(setup), cheapest(estimate, setup, memory)
+    leaner = quantized(estimate, setup, memory) if best and best.offloaded_bytes else None
+    disk = disk_need(args.train, found)
     counted = args.data.train or args.train.max_steps
     return {
         "parameters": estimate.parameters,
         "trained_parameters": estimate.trained,
         "steps": estimate.steps if counted else None,
         "tokens": _tokens(estimate) if counted else None,
+        "peak_rate": found.rates.peak,
+        "schedule": args.optim.schedule,
+        "warmup_steps": found.rates.warmup_steps if counted else None,
+        "evaluations": found.evaluations if counted else None,
         "layout": str(setup),
         "micro_batch_size": setup.micro_batch_size,
         "activation_checkpointing": setup.recompute,
@@ -65,10 +72,14 @@ def plan(args: RunArguments, own: PlanArguments) -> dict[str, Any]:
         "bytes": parts._asdict(),
         "offloaded_bytes": estimate.offloaded(setup),
         "host_bytes": estimate.host_memory(setup),
-        "disk_bytes": estimate.moments * setup.on_disk,
+        "disk_bytes": disk.offloaded,
+        "checkpoints": disk.checkpoints,
+        "checkpoint_bytes": disk.each,
+        "total_disk_bytes": disk.total,
         "device_bytes": memory,
         "fits": fits(estimate, setup, memory),
         "cheapest": best and best._asdict(),
+        "quantized": leaner._asdict() if leaner and leaner != best else None,
     }
 
 
@@ -104,20 +115,27 @@ def _as_text(found: dict[str, Any]) -> str:
     recompute = ", activation checkpointing" if found["activation_checkpointing"] else ""
     share = found["peak_bytes"] / found["device_bytes"]
     verdict = f"{share:.0%} of its memory: {'fits' if found['fits'] else 'too much'}"
-    best, steps = found["cheapest"], found["steps"]
+    steps = found["steps"]
     rows = {
         "Model": f"{found['parameters']:,} parameters, {found['trained_parameters']:,} trained",
         "Steps": f"{steps:,}, over {found['tokens']:,} tokens" if steps else "unknown with no data",
+        "Rate": f"peak {found['peak_rate']:g}, {found['schedule']} schedule"
+        + (f", {found['warmup_steps']:,} steps of warm-up" if steps else ""),
+        **({"Evaluations": f"{found['evaluations']:,}"} if steps else {}),
         "Layout": f"{found['layout']}, micro-batch {found['micro_batch_size']}{recompute}",
         "Peak memory": f"{gb(found['peak_bytes'])} a rank, {verdict}",
         **{f"  {name}": gb(size) for name, size in found["bytes"].items()},
     }
     if found["host_bytes"]:
         rows["On the host"] = f"{gb(found['host_bytes'])} a rank, at a save or a resume"
-    if found["disk_bytes"]:
-        rows["On disk"] = f"{gb(found['disk_bytes'])} of moments"
-    rows["Fastest fit"] = "no layout fits; try more devices, --lora.rank, a shorter --data.seq_len"
-    if best:
-        host = f", and {gb(best['offloaded_bytes'])} on the host" if best["offloaded_bytes"] else ""
-        rows["Fastest fit"] = f"{best['flags']} ({gb(best['peak_bytes'])} a rank{host})"
+    moments = f", and {gb(found['disk_bytes'])} of moments" * bool(found["disk_bytes"])
+    rows["On disk"] = (
+        f"{gb(found['total_disk_bytes'])}: up to {found['checkpoints']} checkpoints of "
+        f"{gb(found['checkpoint_bytes'])} at once{moments}"
+    )
+    rows["Fastest fit"] = "no layout fits; try more devices, or a shorter --data.seq_len"
+    for name, key in (("Fastest fit", "cheapest"), ("Or as QLoRA", "quantized")):
+        if fit := found[key]:
+            host = f", and {gb(fit['offloaded_bytes'])} on the host" * bool(fit["offloaded_bytes"])
+            rows[name] = f"{fit['flags']} ({gb(fit['peak_bytes'])} a rank{host})"
     return "\n".join(f"{name:14}{text}" for name, text in rows.items())

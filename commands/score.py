@@ -26,7 +26,7 @@ def run(args: RunArguments, own: ScoreArguments) -> None:
         )
     # Where a template divides a conversation, its last example holds all of it.
     whole = examples.select(np.roll(opens, -1)).take()
-    rewards = load_runner(args.train, source, examples).per_document(whole, "rewards")
+    rewards = load_runner(args, source, examples).per_document(whole, "rewards")
     for example, (first, second) in zip(whole, rewards.tolist(), strict=True):
         found = {"chosen": first, "rejected": second} if example.rejected_at else {"reward": first}
         print(json.dumps({"record": example.place, **found}))

@@ -125,6 +125,8 @@ def _check_methods(args: RunArguments) -> None:
     if not args.model.source and (lora.rank or args.task in (*WITH_REFERENCE, "grpo")):
         needing = "--lora.rank" if lora.rank else f"--task {args.task}"
         raise UserError(f"{needing} needs a --model.source")
+    if args.model.quantize == "nf4" and not lora.rank:
+        raise UserError("--model.quantize nf4 freezes the model, so it needs a --lora.rank")
     if args.parallel.tensor > 1 and args.optim.name == "muon":
         raise UserError("--optim.name muon needs whole matrices, which --parallel.tensor splits")
     if args.task == "kto" and args.train.batch_size == 1:

@@ -5,6 +5,7 @@ docs/performance.md has what each of these gains.
 
 import atexit
 import ctypes
+import gc
 import io
 import os
 import platform
@@ -21,6 +22,7 @@ from typing import NoReturn
 SMALL_CACHES_OFF = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 RESTARTED = "LLAMATRAIN_RESTARTED"
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # As in malloc.h.
+FEW_COLLECTIONS = 10**6  # Imports make no garbage, and searching it takes a quarter of their time.
 leaving = threading.Event()  # Set while a run is on its way out, and must not outwait an outage.
 
 
@@ -38,6 +40,7 @@ def run_program(main: Callable[[], None], trains: bool) -> None:
             setattr(sys, name, os.fdopen(number, "w" if number else "r"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Any locale must take a model's text.
+    gc.set_threshold(FEW_COLLECTIONS)  # Until training starts.
     try:
         main()
     except SystemExit as end:
@@ -59,6 +62,9 @@ def tune_allocator(device: str, zero_stage: int | None) -> None:
     """Have glibc reuse large blocks, or each step pays again for zeroed pages. But ZeRO-3's
     gathered weights would leave holes as large as the model, so there they go back at once."""
     keep, give_back = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}, {M_MMAP_THRESHOLD: 2**20}
+    if gc.get_threshold()[0] == FEW_COLLECTIONS:
+        gc.freeze()
+        gc.set_threshold(2000)
     if device == "cpu" and _may_tune_allocator() and _is_own_process():
         for parameter, value in (give_back if zero_stage == 3 else keep).items():
             ctypes.CDLL(None).mallopt(parameter, value)

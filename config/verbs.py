@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from config.arguments.metadata import option
 
+SOURCE = ("model.source", "model.revision", "model.base", "model.quantize")
+
 
 @dataclass(frozen=True)
 class InspectArguments:
@@ -20,7 +22,7 @@ class EvaluateArguments:
     """The output"""
 
     also_reads = (
-        "model.source",
+        *SOURCE,
         "data.",
         "train.precision",
         "train.micro",
@@ -33,7 +35,7 @@ class EvaluateArguments:
 
 @dataclass(frozen=True)
 class SamplingArguments:
-    also_reads = ("seed", "model.source", "data.tokenizer", "data.chat_template", "train.precision")
+    also_reads = ("seed", *SOURCE, "data.tokenizer", "data.chat_template", "train.precision")
     system: str | None = option(None, "A system message, for a model with a chat template.")
     max_new_tokens: int | None = option(
         None, "Most tokens in a reply. Default: 256, or what the model's context leaves.", least=1
@@ -79,14 +81,14 @@ class ReportArguments:
 class ScoreArguments:
     """The output is a line of JSON for each record of --data.eval"""
 
-    also_reads = ("model.source", "model.base", "data.", "train.precision", "train.micro")
+    also_reads = (*SOURCE, "data.", "train.precision", "train.micro")
 
 
 @dataclass(frozen=True)
 class ExportArguments:
     """What to write"""
 
-    also_reads = ("model.source", "model.base", "data.tokenizer", "data.chat_template")
+    also_reads = (*SOURCE, "data.tokenizer", "data.chat_template")
     format: Literal["hf", "gguf", "meta"] = option(
         "hf", "A transformers folder; a file for llama.cpp; or Meta's params.json and shards."
     )

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from datasets.table import Table
 from numpy.typing import NDArray
 
 from data.records.corpus import Corpus
+from data.tokens.cache import Table
 from data.tokens.lengths import Example
 from data.tokens.tally import Tally
 
@@ -29,7 +29,7 @@ class Examples:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Example:
-        row = self.table.fast_slice(int(self.rows[index]), 1)
+        row = self.table.row(int(self.rows[index]))
         ids = row["ids"][0].values.to_numpy()
         found = Example(ids, *(row[name][0].as_py() for name in Example._fields[1:]))
         place = found.place or f"window {self.rows[index] + 1}"
@@ -51,7 +51,7 @@ class Examples:
         return window._replace(ids=ids, length=min(len(ids), full), spans=[1, len(ids)])
 
     def column(self, name: str) -> NDArray[Any]:
-        return self.table.column(name).to_numpy()[self.rows]
+        return self.table.column(name)[self.rows]
 
     @property
     def counts(self) -> Counter[str]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 import xxhash
-from datasets.table import InMemoryTable
 
 from config.errors import UserError
 from data.checksums import Team
@@ -15,6 +14,7 @@ from data.files.stamps import size_of, stamps_of, told_apart
 from data.files.text import Bookmark
 from data.records.corpus import Corpus
 from data.records.readers import is_running_text, share_read
+from data.tokens.cache import Table
 from data.tokens.chunks import Chunk, ChunkReader, Tokenized
 from data.tokens.encoding import Encoder
 from data.tokens.tally import Tally
@@ -80,7 +80,7 @@ def open_stream(
         for part in found:
             tables.append(part.table)
             tally.update(part.tally)
-    table = InMemoryTable(pa.concat_tables(tables))
+    table = Table(pa.concat_tables(tables))
     sample = Examples(table, np.arange(len(table)), corpus, tally)
     return Stream(reader, shards, sizes, counts, is_counted, each, np.zeros(0, np.int64)), sample
 

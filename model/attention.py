@@ -5,19 +5,17 @@ It takes q, k and v as [tokens, heads, head_dim], and the head counts from those
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from model.kernels import lookup
+from model.kernels.pointwise import lookup
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-# Without this switch, which torch 2.11 lacks, each query head needs its own copy of the keys.
-GROUPED: dict[str, Any] = dict.fromkeys({"enable_gqa"} & {*signature(varlen_attn).parameters}, True)
 
 
 @dataclass
@@ -31,12 +29,11 @@ class WithinDocuments:
         equal = len(set(self.lengths)) == 1
         # Full windows may get cuDNN's faster kernel, which is built anew for each shape.
         if _has_flash_kernel(q) and not (equal and self.lengths[0] % 256 == 0):
-            if (group := q.shape[1] // k.shape[1]) > 1 and not GROUPED:
+            varlen, grouped = _varlen_attention()
+            if (group := q.shape[1] // k.shape[1]) > 1 and not grouped:
                 k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
             ends, longest = self.boundaries, max(self.lengths)
-            out = varlen_attn(q, k, v, ends, ends, longest, longest, window_size=(-1, 0), **GROUPED)
-            assert isinstance(out, Tensor)
-            return out
+            return varlen(q, k, v, ends, ends, longest, longest, window_size=(-1, 0), **grouped)
         if equal:
             rows = (x.unflatten(0, (len(self.lengths), -1)) for x in (q, k, v))
             return _attend(*rows).flatten(0, 1)
@@ -69,6 +66,15 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=group > 1)
     return out.transpose(1, 2)
+
+
+@cache
+def _varlen_attention() -> tuple[Any, dict[str, bool]]:
+    """And a switch, which torch 2.11 lacks, without which each query head needs its own keys."""
+    from torch.nn.attention.varlen import varlen_attn  # It takes a second to import.
+
+    switch = {"enable_gqa"} & {*signature(varlen_attn).parameters}
+    return varlen_attn, dict.fromkeys(switch, True)
 
 
 def _has_flash_kernel(q: Tensor) -> bool:

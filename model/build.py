@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 
@@ -14,8 +15,9 @@ from model.formats.source import ModelSource
 from model.freezing import choose_frozen
 from model.llama import Llama
 from model.lora import add_adapters
+from model.quantizing import FourBit
 from model.vocabulary import Vocabulary
-from model.weights import EMBEDDING, HEAD, Weights, empty_model, extended, fill, random_weights
+from model.weights import TOKEN_ROWS, Weights, empty_model, extended, fill, random_weights
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,9 @@ class ModelSpec:
 
     def empty(self, step: int | None = 0) -> Llama:
         """A model on the meta device, frozen as it is after `step`. With None, nothing is."""
-        model, source = empty_model(self.config), self.source
+        model = empty_model(self.config)
         if self.lora.rank:
-            had_them = isinstance(source, AdapterSource) and source.has_embeddings
-            new = bool(self.vocabulary.added or self.vocabulary.unused)
-            add_adapters(model, self.lora, self.lora.train_embeddings or new or had_them)
+            add_adapters(model, self.lora, self.trains_tables, self.token_ids)
         for name in self.frozen - self.released(step) if step is not None else ():
             model.get_parameter(name).requires_grad_(False)
         return model
@@ -43,15 +43,52 @@ class ModelSpec:
         """Its first weights: the source's, or new ones."""
         if not (source := self.source):
             return random_weights(self.seed)
-        if isinstance(source, AdapterSource) and self.lora.rank:
-            return extended(source.to_continue(self.lora), self.seed, self.vocabulary.added)
-        return extended(source.tensors(), self.seed, self.vocabulary.added)
+        adapter = self._adapter
+        stored = adapter.to_continue(self.lora, self.trains_tables) if adapter else source.tensors()
+        read = extended(stored, self.seed, self.vocabulary.added)
+
+        def with_token_rows(name: str, shape: torch.Size) -> torch.Tensor:
+            if (table := name.replace(TOKEN_ROWS, "weight")) == name:
+                return read(name, shape)
+            rows = read(table, self.shapes[table])[self.token_ids].float()
+            if adapter and (learnt := adapter.tokens.get(table)):
+                rows[[*map(self.token_ids.index, learnt)]] = stored(name).float()
+            return rows
+
+        return with_token_rows
 
     def on_source(self, source: ModelSource, device: torch.device, dtype: torch.dtype) -> Llama:
         """This model with another's weights, for use."""
         added = range(source.config.vocab_size, self.config.vocab_size)
-        weights = extended(source.tensors(), self.seed, added)
-        return fill(empty_model(self.config), weights, device, dtype)
+        weights, four_bit = extended(source.tensors(), self.seed, added), source.four_bit()
+        model = four_bit.swap_into(empty_model(self.config).requires_grad_(False))
+        four_bit.fill(fill(model, weights, device, dtype), device)
+        return model
+
+    @cached_property
+    def four_bit(self) -> FourBit:
+        """The base's. An adapter that is trained further has parameters for its own part."""
+        source = self._adapter.base if self._adapter else self.source
+        return source.four_bit() if source and self.lora.rank else FourBit()
+
+    @cached_property
+    def trains_tables(self) -> bool:
+        """Under LoRA, whether the embeddings and the head are trained whole."""
+        return self.lora.train_embeddings or bool(self._adapter and self._adapter.has_embeddings)
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """Under LoRA, the tokens that have trained rows of their own."""
+        known = self.vocabulary
+        earlier = self._adapter.tokens.values() if self._adapter else ()
+        unused = known.tokenizer.convert_tokens_to_ids([*known.unused]) if known.unused else ()
+        ids = {*known.added, *unused, *chain(*earlier)}
+        return sorted(ids) if self.lora.rank and not self.trains_tables else []
+
+    @property
+    def _adapter(self) -> AdapterSource | None:
+        """One that this run trains further."""
+        return self.source if isinstance(self.source, AdapterSource) and self.lora.rank else None
 
     def continued_from(self, checkpoint: ModelSource) -> "ModelSpec":
         known = replace(self.vocabulary, added=range(0), unused=())
@@ -100,8 +137,9 @@ def build_model(
     config = replace(config, reward=reward)
     spec = ModelSpec(args.model, args.lora, args.freeze, args.seed, source, vocabulary, config)
     _check_freezing(spec)
+    _check_quantizing(spec, args)
     if vocabulary.unused and args.lora.rank and not args.lora.train_embeddings:
-        log.info("The embeddings are trained too, to learn %s", " ".join(vocabulary.unused))
+        log.info("The rows of these tokens are trained too: %s", " ".join(vocabulary.unused))
     return spec
 
 
@@ -122,16 +160,27 @@ def _grown(
     return replace(config, vocab_size=tokens, context=context)
 
 
+def _check_quantizing(spec: ModelSpec, args: RunArguments) -> None:
+    source = spec.source
+    if source and source.quantized and not (args.lora.rank or isinstance(source, AdapterSource)):
+        raise UserError(
+            f"--model.source {source.name} is in 4 bits, so it needs a --lora.rank; to train all "
+            "of it, name its unquantized weights, or give --model.quantize none"
+        )
+    if spec.four_bit.names and args.parallel.tensor > 1:
+        raise UserError("--parallel.tensor cannot split a base in 4 bits (--model.quantize nf4)")
+
+
 def _check_freezing(spec: ModelSpec) -> None:
     config, source, vocabulary = spec.config, spec.source, spec.vocabulary
     if config.reward and spec.freeze.head and not (source and source.config.reward):
         raise UserError("--freeze.head would keep a new reward head at zero, so nothing is learnt")
     if spec.freeze.until_step and not spec.frozen:
         raise UserError("--freeze.until_step is given, but no --freeze option freezes anything")
-    for_good = set(spec.saved) - spec.trained
-    if vocabulary.added and for_good & {EMBEDDING, HEAD}:
+    for_good = {name.rpartition(".")[0] for name in set(spec.saved) - spec.trained}
+    if vocabulary.added and for_good & {"model.embed_tokens", "lm_head"}:
         raise UserError("tokens are added, so --freeze must let the embeddings and the head train")
-    head = EMBEDDING if config.tie_embeddings else HEAD
+    head = "model.embed_tokens" if config.tie_embeddings else "lm_head"
     if vocabulary.unused and not config.reward and head in for_good:
         raise UserError(
             f"the model has not learnt the chat template's {' '.join(vocabulary.unused)}, so the "

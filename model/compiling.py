@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 from config.errors import RunError, first_line
 from config.logs import log
-from model.kernels import swiglu
+from model.kernels.pointwise import swiglu
 from model.llama import Llama
 
 LEAST_ROWS = 2  # Lengths 0 and 1 would each need a graph of their own.

@@ -6,16 +6,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from model.kernels import linear
+from model.kernels.products import (
+    ALIGNMENT,
+    add_weight_gradient,
+    computed_as,
+    linear,
+    project,
+    project_back,
+)
 
 # Logits in one chunk: enough rows for an efficient matrix product, and no more.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
-# Added tokens can leave a vocabulary of any size, for which a GPU has only slow kernels.
-ALIGNMENT = {"cpu": 1, "cuda": 64}
+FROZEN_CHUNK_LOGITS = 2**26  # With no gradient of the weight to add up, fewer rows will do.
 
 
-def chunk_rows(vocab_size: int, device: str) -> int:
-    rows = max(CHUNK_LOGITS[device] // vocab_size, 1)
+def chunk_rows(vocab_size: int, device: str, trained: bool = True) -> int:
+    logits = CHUNK_LOGITS[device] if trained else min(CHUNK_LOGITS[device], FROZEN_CHUNK_LOGITS)
+    rows = max(logits // vocab_size, 1)
     return rows - rows % 128 or rows
 
 
@@ -31,6 +38,7 @@ def softmax_in_place(logits: Tensor, ids: Tensor) -> Tensor:
 class Kernels(NamedTuple):
     dtype: torch.dtype  # Of the matrix products.
     differentiate: Callable[[Tensor, Tensor], Tensor]
+    token_ids: Tensor  # Of the tokens that have rows of their own.
 
 
 class SoftTargets(NamedTuple):
@@ -40,11 +48,27 @@ class SoftTargets(NamedTuple):
     differentiate: Callable[[Tensor, Tensor], Tensor]
 
 
-class Head(nn.Linear):
+class TokenTable(nn.Module):
+    """A row for each token. In a frozen table, new tokens have trained rows that replace theirs."""
+
+    def __init__(self, vocab_size: int, dim: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(vocab_size, dim))
+        self.token_rows: nn.Parameter | None = None
+        self.token_ids = torch.zeros(0, dtype=torch.int64, device="cpu")  # Sorted.
+        self.own = slice(None)  # Those of them in this rank's part of the vocabulary.
+
+    def new_tokens(self) -> tuple[Tensor, Tensor]:
+        self.token_ids = self.token_ids.to(self.weight.device)
+        rows = self.weight[:0].detach() if self.token_rows is None else self.token_rows
+        return self.token_ids[self.own], rows[self.own]
+
+
+class Head(TokenTable):
     """The loss runs inside this module's forward because that is when ZeRO-3 gathers its weight."""
 
     def __init__(self, dim: int, vocab_size: int) -> None:
-        super().__init__(dim, vocab_size, bias=False)
+        super().__init__(vocab_size, dim)
         self.softmax: Callable[[Tensor, Tensor], Tensor] = softmax_in_place
         self.differentiate: Callable[[Tensor, Tensor], Tensor] = self._differentiate
 
@@ -52,17 +76,14 @@ class Head(nn.Linear):
         self, hidden: Tensor, targets: Tensor | SoftTargets | None = None, each: bool = False
     ) -> Tensor:
         """The summed loss of `targets`, or `each` one's log-probability; with none, the logits."""
+        ids, rows = self.new_tokens()
         if targets is None:
-            return linear(hidden, self.weight, None)
-        device = hidden.device.type
-        autocast = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if autocast else self.weight.dtype
-        soft = (
-            targets
-            if isinstance(targets, SoftTargets)
-            else SoftTargets(targets, self.differentiate)
-        )
-        inputs = hidden, self.weight, soft.rows, Kernels(dtype, soft.differentiate)
+            logits = linear(hidden, self.weight, None)
+            return logits.index_copy(1, ids, hidden @ rows.T) if len(ids) else logits
+        if not isinstance(targets, SoftTargets):
+            targets = SoftTargets(targets, self.differentiate)
+        kernels = Kernels(computed_as(hidden), targets.differentiate, ids)
+        inputs = hidden, self.weight, rows, targets.rows, kernels
         if each or not torch.is_grad_enabled():
             log_probabilities = LogProbabilities.apply(*inputs)
             return log_probabilities if each else -log_probabilities.sum()
@@ -80,12 +101,8 @@ class SummedLoss(torch.autograd.Function):
     are at hand. They are then neither stored nor computed again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernels: Kernels
-    ) -> Tensor:
-        scores, *ctx.gradients = _in_chunks(
-            hidden, weight, targets, kernels, ctx.needs_input_grad[:2]
-        )
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        scores, *ctx.gradients = _in_chunks(inputs, ctx.needs_input_grad[:3])
         return -scores.sum()
 
     @staticmethod
@@ -98,63 +115,51 @@ class LogProbabilities(torch.autograd.Function):
     """Each token's factor is known only later, so the backward pass computes the logits again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernels: Kernels
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, targets)
-        ctx.kernels = kernels
-        return _in_chunks(hidden, weight, targets, kernels, (False, False))[0]
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        ctx.save_for_backward(*inputs[:-1])
+        ctx.kernels = inputs[-1]
+        return _in_chunks(inputs, (False, False, False))[0]
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets = ctx.saved_tensors
-        wanted, factors = ctx.needs_input_grad[:2], -grad_outputs[0]
-        return *_in_chunks(hidden, weight, targets, ctx.kernels, wanted, factors)[1:], None, None
+        inputs, wanted = (*ctx.saved_tensors, ctx.kernels), ctx.needs_input_grad[:3]
+        return *_in_chunks(inputs, wanted, -grad_outputs[0])[1:], None, None
 
 
 def _in_chunks(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    kernels: Kernels,
-    wanted: tuple[bool, bool],
-    factors: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The targets' log-probabilities and, where `wanted`, the gradients of `hidden` and `weight`
-    for the sum of the tokens' losses, each times its factor. All three are fp32."""
-    hidden, weight, vocabulary = hidden.to(kernels.dtype), weight.to(kernels.dtype), len(weight)
-    if padding := -vocabulary % ALIGNMENT[hidden.device.type]:
-        weight = nn.functional.pad(weight, (0, 0, 0, padding))
-    grad_hidden = torch.empty_like(hidden, dtype=torch.float32) if wanted[0] else None
-    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
+    inputs: tuple[Any, ...], wanted: tuple[bool, ...], factors: Tensor | None = None
+) -> tuple[Any, ...]:
+    """The targets' log-probabilities and, where `wanted`, the gradients of the first three inputs
+    for the sum of the tokens' losses, each times its factor. All are fp32."""
+    hidden, weight, token_rows, targets, (dtype, differentiate, token_ids) = inputs
+    grad_hidden, grad_weight, grad_rows = (
+        torch.zeros_like(x, dtype=torch.float32) if on else None
+        for x, on in zip(inputs, wanted, strict=False)
+    )
+    hidden, token_rows, vocabulary = hidden.to(dtype), token_rows.to(dtype), len(weight)
+    weight = weight.to(dtype) if wanted[1] else weight
     log_probabilities = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
-    rows = chunk_rows(len(weight), hidden.device.type)
+    rows = chunk_rows(vocabulary, hidden.device.type, wanted[1])
     # Rows a multiple of 4 KiB apart would compete for the same lines of a CPU's cache.
-    buffer = hidden.new_empty(min(rows, len(hidden)), len(weight) + 16 * hidden.is_cpu)
+    spare = -vocabulary % ALIGNMENT[hidden.device.type] + 16 * hidden.is_cpu
+    buffer = hidden.new_empty(min(rows, len(hidden)), vocabulary + spare)
     for start in range(0, len(hidden), rows):
         span = slice(start, start + rows)
-        chunk, ids = hidden[span], targets[span, None]
+        chunk = hidden[span]
         spaced = buffer[: len(chunk)]
-        logits = torch.mm(chunk, weight.T, out=spaced[:, : len(weight)])  # [rows, vocabulary]
+        logits = project(chunk, weight, spaced[:, :vocabulary])  # [rows, vocabulary]
+        logits[:, token_ids] = chunk @ token_rows.T
         spaced[:, vocabulary:] = -torch.inf
-        log_probabilities[span] = kernels.differentiate(spaced, ids)
-        grad_logits = logits  # They were turned into that in place.
+        log_probabilities[span] = differentiate(spaced, targets[span, None])
+        grad_logits, grad_new = logits, logits[:, token_ids]  # They were turned into that in place.
+        grad_logits[:, token_ids] = 0
+        weighted = chunk if factors is None else (chunk * factors[span, None]).type_as(chunk)
         if grad_hidden is not None:
-            grad_hidden[span] = grad_logits @ weight
+            grad_hidden[span] = project_back(grad_logits, weight) + grad_new @ token_rows
         if grad_weight is not None:
-            weighted = chunk if factors is None else (chunk * factors[span, None]).type_as(chunk)
-            _add_product(grad_weight, grad_logits.T, weighted)
+            add_weight_gradient(grad_weight, grad_logits, weighted)
+        if grad_rows is not None:
+            grad_rows += grad_new.T @ weighted
     if grad_hidden is not None and factors is not None:
         grad_hidden *= factors[:, None]
-    if grad_weight is not None and padding:
-        grad_weight = grad_weight[:vocabulary]
-    return log_probabilities[:, 0], grad_hidden, grad_weight
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    elif total.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total += left @ right
+    return log_probabilities[:, 0], grad_hidden, grad_weight, grad_rows

@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from data.batch import Batch
 from model.attention import Attend, WithinDocuments, over_shared
 from model.config import LlamaConfig
-from model.head import Head, SoftTargets
-from model.kernels import linear, lookup, rms_norm, swiglu
+from model.head import Head, SoftTargets, TokenTable
+from model.kernels.pointwise import lookup, rms_norm, swiglu
+from model.kernels.products import linear
 from model.rotary import Rotary, Rotation, rotate
 
 Output = Literal[
@@ -22,9 +23,13 @@ Output = Literal[
 ]
 
 
-class Embedding(nn.Embedding):
+class Embedding(TokenTable):
     def forward(self, ids: Tensor) -> Tensor:
-        return lookup(ids, self.weight)
+        x, (new, rows) = lookup(ids, self.weight), self.new_tokens()
+        if not len(new):
+            return x + rows.sum() if rows.requires_grad else x  # All ranks need a gradient.
+        slots = torch.searchsorted(new, ids).clamp(max=len(new) - 1)
+        return lookup(slots, rows).where((new[slots] == ids)[:, None], x)
 
 
 class Linear(nn.Linear):
@@ -106,6 +111,7 @@ class Decoder(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.recompute = False  # Set for activation checkpointing.
+        self.dtype = torch.float32  # Of the residual stream.
         self.rotary = Rotary(config)
         self.embed_tokens = Embedding(config.vocab_size, config.dim)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
@@ -115,7 +121,7 @@ class Decoder(nn.Module):
         self, ids: Tensor, positions: Tensor, attends: Sequence[Attend], rows: Tensor | None = None
     ) -> Tensor:
         """The hidden states of `rows`, or of all tokens. The last block skips the rest."""
-        x = self.embed_tokens(ids)  # [tokens, dim]
+        x = self.embed_tokens(ids).to(self.dtype)  # [tokens, dim]
         rotation = self.rotary(positions)
         for block, attend in zip(self.layers, attends, strict=True):
             inputs = x, rotation, attend, rows if block is self.layers[-1] else None
@@ -134,6 +140,7 @@ class Llama(nn.Module):
         self.config = config
         # Set to compute in half precision on fp32 weights.
         self.autocast_dtype: torch.dtype | None = None
+        self.quantized = False
         # Sequence parallelism replaces these two.
         self.across_ranks: Callable[[WithinDocuments], Attend] = lambda attend: attend
         self.sum_over_ranks: Callable[[Tensor], Tensor] = lambda sums: sums
@@ -147,6 +154,7 @@ class Llama(nn.Module):
     def tie_head(self) -> None:
         if self.config.tie_embeddings and not self.config.reward:
             self.lm_head.weight = self.model.embed_tokens.weight
+            self.lm_head.token_rows = self.model.embed_tokens.token_rows
 
     def forward(
         self,

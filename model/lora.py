@@ -9,7 +9,10 @@ import torch
 
 from config.arguments import LoraArguments
 from config.errors import UserError
+from model.head import TokenTable
+from model.kernels.four_bit import bitsandbytes
 from model.llama import Llama
+from model.weights import TOKEN_ROWS
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -24,20 +27,30 @@ def lora_targets(args: LoraArguments) -> list[str]:
 
 
 def peft_config(args: LoraArguments, **more: Any) -> Any:
+    bitsandbytes()  # Before peft imports it in the usual way.
     from peft import LoraConfig  # It takes seconds to import.
 
     return LoraConfig(r=args.rank, lora_alpha=args.alpha, target_modules=lora_targets(args), **more)
 
 
-def add_adapters(model: Llama, args: LoraArguments, embeddings: bool) -> None:
-    """Leave only the adapters trainable, with a reward head and, if asked, the embeddings."""
+def add_adapters(model: Llama, args: LoraArguments, tables: bool, tokens: list[int]) -> None:
+    """Leave only the adapters trainable, with a reward head, and with the embeddings and the head:
+    whole if `tables`, or else the rows of some `tokens`."""
+    settings = peft_config(args)
     from peft import inject_adapter_in_model
 
     config, model.config = model.config, {}  # type: ignore[assignment]
     with torch.device("meta"):  # peft would take our config for one of transformers'.
-        inject_adapter_in_model(peft_config(args), model)
+        inject_adapter_in_model(settings, model)
     model.config = config
-    whole = r"^score|embed_tokens|^lm_head" if embeddings else r"^score"
+    for module in model.modules():
+        if hasattr(module, "lora_A"):  # Under autocast, it would keep two more copies of its input.
+            module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+        elif isinstance(module, TokenTable) and tokens:
+            module.token_ids = torch.tensor(tokens)
+            module.token_rows = torch.nn.Parameter(module.weight[: len(tokens)])
+    model.tie_head()
+    whole = r"^score|embed_tokens|^lm_head" if tables else rf"^score|{TOKEN_ROWS}"
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(".lora_" in name or bool(re.search(whole, name)))
 

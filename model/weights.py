@@ -3,19 +3,21 @@
 import re
 import zlib
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from model.config import LlamaConfig
-from model.llama import Llama
+from model.head import TokenTable
+from model.llama import Linear, Llama
 
 Weights = Callable[[str, torch.Size], Tensor]
 INIT_STD = 0.02
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-BY_ROWS = re.compile(r"(q|k|v|gate|up)_proj\.(?!lora_A)|embed_tokens|lm_head")
+TOKEN_ROWS = "token_rows"  # Beside a table's weight, the trained rows of new tokens.
+BY_ROWS = re.compile(r"(q|k|v|gate|up)_proj\.(?!lora_A)|(embed_tokens|lm_head)\.weight")
 BY_COLUMNS = re.compile(r"(o|down)_proj\.(?!lora_B)")
 
 
@@ -26,6 +28,23 @@ class Stored(Protocol):
     def __call__(self, name: str) -> Tensor: ...
     def fingerprint(self) -> str: ...
     def checksum(self) -> str: ...
+
+
+class LowRank(NamedTuple):
+    """An adapter's change to a matrix, which is up @ down."""
+
+    down: Tensor
+    up: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x @ self.down.T.type_as(x) @ self.up.T.type_as(x)
+
+    def to(self, device: torch.device) -> "LowRank":
+        return LowRank(*(half.to(device, copy=True) for half in self))
+
+
+def is_block_matrix(name: str) -> bool:
+    return name.endswith("_proj.weight")
 
 
 def empty_model(config: LlamaConfig) -> Llama:
@@ -48,15 +67,29 @@ def fill(
     """`each` parameter is handed over before the next is made, so that it can be partitioned."""
     for name, empty in list(model.named_parameters()):
         owner, _, attribute = name.rpartition(".")
-        # A copy, since a stored tensor may be a view of its file.
-        # LoRA's base is never updated or saved, and autocast would round it in every pass anyway.
-        kept_as = model.autocast_dtype if ".base_layer." in name else None
-        value = weights(name, empty.shape).to(device, kept_as or dtype, copy=True)
+        value = weights(name, empty.shape)
+        kept_as = dtype if empty.requires_grad else _frozen_type(model, name, value, dtype)
+        value = value.to(device, kept_as, copy=True)  # A stored tensor may be a view of its file.
         parameter = torch.nn.Parameter(value.contiguous(), empty.requires_grad)
         setattr(model.get_submodule(owner), attribute, parameter)
         each(parameter)
     model.tie_head()
+    lean = model.quantized and model.autocast_dtype == torch.bfloat16
+    model.model.dtype = torch.bfloat16 if lean else dtype
     return model
+
+
+def _frozen_type(model: Llama, name: str, value: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Only a plain fp32 run widens a frozen matrix, since there speed comes before memory."""
+    owner = model.get_submodule(name.rpartition(".")[0])
+    is_matrix = isinstance(owner, Linear | TokenTable) and name.endswith(".weight")
+    if not (is_matrix and dtype == torch.float32 and (model.autocast_dtype or model.quantized)):
+        return dtype
+    if model.autocast_dtype and ".base_layer." in name:  # Never saved, and rounded in every pass.
+        return model.autocast_dtype
+    if value.itemsize == 2:
+        return value.dtype
+    return torch.bfloat16 if torch.equal(value.bfloat16(), value) else dtype  # As in a checkpoint.
 
 
 def random_weights(seed: int) -> Weights:
@@ -87,9 +120,14 @@ def extended(stored: Stored, seed: int, added: range = range(0)) -> Weights:
         if not (added and name in (EMBEDDING, HEAD)):
             return old
         # Rows near the mean row disturb the other tokens' probabilities least.
-        known, spare = old[: added.start].float(), old[added.stop :].float()
-        noise = new(name, torch.Size([len(added), shape[1]])) * known.std()
-        return torch.cat([known, known.mean(0) + noise, spare])
+        known, spare = old[: added.start], old[added.stop :]
+        mean, square = torch.zeros(2, shape[1])
+        for rows in map(Tensor.float, known.split(4096)):  # No fp32 copy of the whole table.
+            mean += rows.sum(0) / len(known)
+            square += rows.square().sum(0) / len(known)
+        deviation = (square.mean() - mean.mean().square()).sqrt()
+        noise = new(name, torch.Size([len(added), shape[1]])) * deviation
+        return torch.cat([known, (mean + noise).type_as(old), spare])
 
     return read
 

@@ -82,7 +82,9 @@ class AdapterWriter(ModelWriter):
         assert source
         self.base = base = source.base if isinstance(source, AdapterSource) else source
         self.args, self.saved, stored = spec.lora, spec.saved, base.tensors()
-        self.hashes = {"fingerprint": stored.fingerprint(), "checksum": stored.checksum()}
+        self.tokens = spec.token_ids
+        self.record = {"fingerprint": stored.fingerprint(), "checksum": stored.checksum()}
+        self.record["quantize"] = "nf4" if base.quantized else "none"
         # Another run may prune its checkpoint; and peft needs a folder with the right rope in it.
         in_a_run = Path(base.name, STATE_FILE).exists() or Path(base.name, "..", RUN_FILE).exists()
         own_rope = (spec.config.rope_theta, spec.config.rope_scaling) != base.stored_rope
@@ -97,7 +99,7 @@ class AdapterWriter(ModelWriter):
         with drafted(self.kept_at) as draft:
             draft.mkdir()
             self.base.link_into(draft)
-            write_config(draft, config, torch.float32, self._token_ids())
+            write_config(draft, config, torch.float32, self._token_ids() | self.base.stored_as)
             self._write_generation_config(draft)
             remove(self.kept_at)  # Of a start that saved nothing.
 
@@ -110,7 +112,7 @@ class AdapterWriter(ModelWriter):
         self.write_tokenizer(folder.path)
         self._write_generation_config(folder.path)
         config = config_as_json(self.config, dtype, self._token_ids())
-        record = self.hashes | {"in_run": bool(self.kept_at), "config": config}
+        record = self.record | {"in_run": bool(self.kept_at), "config": config}
         tensors = ((name, tensor.to(dtype)) for name, tensor in weights)
-        base = str(self.kept_at or self.base.name)
-        write_adapter(folder.path, tensors, self.args, self.config, base, record)
+        base = str(self.kept_at or self.base.name), None if self.kept_at else self.base.files.commit
+        write_adapter(folder.path, tensors, self.args, self.config, base, self.tokens, record)

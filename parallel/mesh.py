@@ -3,6 +3,7 @@
 A rank's weights are cut before they are loaded, so none ever holds the whole model.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from model.attention import Attend, WithinDocuments
-from model.llama import Embedding, Llama
-from model.weights import split_axis
+from model.head import TokenTable
+from model.llama import Llama
+from model.weights import TOKEN_ROWS, split_axis
 from parallel.ranks import Ranks
 from parallel.zero import DistributedAttention, mark_as_split
 
@@ -61,12 +63,16 @@ def split_tensors(model: Llama, mesh: Mesh) -> None:
             block.get_submodule(name).register_forward_hook(leave)
     for name, parameter in model.named_parameters():
         mark_as_split(parameter, split_axis(name) is not None)
-        between = ".self_attn." in name or ".mlp." in name
+        between = ".self_attn." in name or ".mlp." in name or name.endswith(TOKEN_ROWS)
         if between and split_axis(name) is None and parameter.requires_grad:
-            parameter.register_hook(partial(_summed, group))  # It saw only this rank's heads.
+            parameter.register_hook(partial(_summed, group))  # It saw only this rank's part.
 
-    model.model.embed_tokens = EmbeddingSlice(model.model.embed_tokens.weight, span)
-    model.model.embed_tokens.register_forward_hook(leave)
+    for table in (module for module in model.modules() if isinstance(module, TokenTable)):
+        table.token_ids = table.token_ids - span[0]
+        table.own = slice(*torch.searchsorted(table.token_ids, torch.tensor([0, span[1]])).tolist())
+    embedding: Any = model.model.embed_tokens
+    embedding.forward = partial(_embed_own, embedding.forward, span)
+    embedding.register_forward_hook(leave)
     if not model.config.reward:
         model.model.norm.register_forward_hook(enter)
         model.lm_head.differentiate = partial(_differentiate, group, span)
@@ -132,14 +138,9 @@ def _own_ids(ids: Tensor, span: tuple[int, int]) -> tuple[Tensor, Tensor]:
     return (ids - start) * own, own
 
 
-class EmbeddingSlice(Embedding):
-    def __init__(self, weight: Tensor, span: tuple[int, int]) -> None:
-        super().__init__(0, 0)
-        self.weight, self.span = weight, span
-
-    def forward(self, ids: Tensor) -> Tensor:
-        ids, own = _own_ids(ids, self.span)
-        return super().forward(ids) * own[:, None]
+def _embed_own(embed: Callable[[Tensor], Tensor], span: tuple[int, int], ids: Tensor) -> Tensor:
+    ids, own = _own_ids(ids, span)
+    return embed(ids) * own[:, None]
 
 
 def _differentiate(group: Any, span: tuple[int, int], logits: Tensor, ids: Tensor) -> Tensor:

@@ -37,10 +37,10 @@ def open_source(args: ModelArguments) -> ModelSource:
 
 
 def open_folder(name: str, args: ModelArguments) -> ModelSource:
-    files = ModelFiles(name)
+    files = ModelFiles(name, args.revision)
     # A model on the hub is not asked for more files than it takes to tell what it is.
     if (files.is_local or not files.find("config.json")) and files.find(ADAPTER_CONFIG):
-        return AdapterSource(files, args, lambda base: open_source(ModelArguments(source=base)))
+        return AdapterSource(files, args, open_source)
     is_meta = files.is_local and files.find(PARAMS) and not files.find("config.json")
     return (MetaSource if is_meta else ModelSource)(files, args)
 

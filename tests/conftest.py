@@ -14,6 +14,9 @@ import pytest  # noqa: E402
 from helpers import chat_records, write_jsonl  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+from model.kernels.four_bit import bitsandbytes  # noqa: E402
+
+bitsandbytes()  # Before the references import it, which would ask the hub for kernels.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

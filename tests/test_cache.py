@@ -4,14 +4,13 @@ import shutil
 import subprocess
 import sys
 
-import datasets
 import pytest
 from helpers import ROOT, chat_records, inspect, refused, words, write_jsonl
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 

@@ -14,10 +14,11 @@ from transformers import AutoModelForCausalLM
 from config.arguments import ModelArguments
 from data.batch import collate
 from data.checksums import OutputFolder
-from model import head, kernels
+from model import head
 from model.config import LlamaConfig
 from model.formats import tensors
 from model.formats.config_json import write_config
+from model.kernels import products
 from model.rotary import frequencies
 from model.weights import empty_model, fill, random_weights
 
@@ -271,13 +272,13 @@ def test_a_vocabulary_that_is_padded_for_a_gpu_changes_nothing(tmp_path, monkeyp
 @pytest.mark.parametrize("convolves", [True, False])
 @pytest.mark.parametrize("rows", [1, 5, 700])
 def test_each_form_of_a_linear_layer_is_torchs(monkeypatch, convolves, rows):
-    monkeypatch.setattr(kernels, "CONVOLVES", convolves)
+    monkeypatch.setattr(products, "CONVOLVES", convolves)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((rows, 130), (150, 130), (150,))]
-    ours, theirs = kernels.linear(*inputs), torch.nn.functional.linear(*inputs)
+    ours, theirs = products.linear(*inputs), torch.nn.functional.linear(*inputs)
     gradients = (torch.autograd.grad(out, inputs, theirs.detach() / 10) for out in (ours, theirs))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
     with torch.no_grad():
         torch.testing.assert_close(
-            [ours, kernels.linear(*inputs)], [theirs] * 2, rtol=1e-4, atol=1e-4
+            [ours, products.linear(*inputs)], [theirs] * 2, rtol=1e-4, atol=1e-4
         )

@@ -7,6 +7,8 @@ import torch
 from helpers import (
     CASES,
     STOCK,
+    assert_same_weights,
+    chat_records,
     evaluate,
     metrics,
     ok,
@@ -16,7 +18,9 @@ from helpers import (
     words,
     write_jsonl,
 )
-from references import load, random_model
+from peft import PeftModel
+from references import load, random_model, summed_loss, transformers_loss
+from transformers import AutoTokenizer
 
 from data.tokens.tokenizer import load_tokenizer
 
@@ -46,10 +50,42 @@ def tune(tmp_path, source, *flags):
 def test_lora_trains_a_token_that_takes_a_spare_row(tmp_path, tied):
     source = source_with(tmp_path / "source", tie_word_embeddings=tied)
     command = tune(tmp_path, source, "--lora.rank 2 --data.add_tokens <GO>")
-    ok(command, "--train.stop_at_step 3")
-    ok(command)
+    ok(command, "--output_dir", tmp_path / "rows")
+    asking = "generate --prompt go --temperature 0 --model.source", tmp_path / "rows"
+    assert ok(*asking).out == "<GO>\n"
+    ok(command, "--lora.train_embeddings --train.stop_at_step 3")
+    ok(command, "--lora.train_embeddings")
     assert metrics(tmp_path / "run")[-1]["eval_loss"] < 0.05
     assert evaluate(tmp_path / "run", "--data.eval", tmp_path / "a.jsonl")["loss"] < 0.05
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("flags", ["", "--model.quantize nf4"])
+def test_new_tokens_train_their_own_rows_alone(tmp_path, chats, tied, flags):
+    source = tmp_path / "source"
+    for part in (random_model(tie_word_embeddings=tied).bfloat16(), load_tokenizer("bytes")):
+        part.save_pretrained(source)
+    command = words(
+        "train --lora.rank 2 --train.max_steps 4 --optim.lr 1e-2 --data.add_tokens cat owl",
+        *(flags, "--model.source", source, "--data.train", chats, "--data.eval", chats),
+    )
+    run, unbroken = tmp_path / "run", tmp_path / "unbroken"
+    for more in ((run, "--train.stop_at_step 2"), (run,), (unbroken,)):
+        ok(command, "--output_dir", *more)
+    assert_same_weights(run, unbroken)
+    assert max(tensor.numel() for tensor in weights(run / "latest").values()) < 258
+
+    ok("export --model.source", run / "latest", "--to", tmp_path / "out")
+    merged, before = weights(tmp_path / "out")[EMBEDDING], weights(source)[EMBEDDING]
+    assert len(merged) == 260 and torch.equal(merged[:258], before.float())
+    logged = pytest.approx(metrics(run)[-1]["eval_loss"], abs=1e-5)
+    assert transformers_loss(tmp_path / "out", chat_records(45))[0] == logged
+    if not flags:
+        base, tokenizer = load(source)[0], AutoTokenizer.from_pretrained(run / "latest")
+        base.resize_token_embeddings(len(tokenizer))
+        adapted = PeftModel.from_pretrained(base, run / "latest")
+        total, count = summed_loss(adapted, tokenizer, chat_records(45))
+        assert total.item() / count == logged
 
 
 def test_a_spare_row_starts_near_the_mean_and_the_others_stay(tmp_path):
@@ -77,7 +113,9 @@ def test_lora_trains_a_templates_tokens_only_on_a_base_model(tmp_path, is_chat_m
     (source / "chat_template.jinja").write_text((STOCK / "smollm2.jinja").read_text())
     ok(tune(tmp_path, source, "--lora.rank 2 --train.max_steps 1"))
     adapter = json.loads((tmp_path / "run/latest/adapter_config.json").read_text())
-    assert bool(adapter["modules_to_save"]) != is_chat_model
+    rows = dict.fromkeys(["embed_tokens", "lm_head"], [258, 259])
+    assert adapter["trainable_token_indices"] == (None if is_chat_model else rows)
+    assert not adapter["modules_to_save"]
 
 
 @pytest.mark.parametrize("flags", ["", "--lora.rank 2"])

@@ -113,7 +113,7 @@ def test_a_wrong_count_is_named(run, tmp_path):
     ],
 )
 def test_a_wrong_name_is_refused_before_anything_is_written(tmp_path, name, said, monkeypatch):
-    monkeypatch.setattr("model.formats.source.hub_file", lambda *_: None)
+    monkeypatch.setattr("data.model_hub._fetch", lambda *_: None)
     assert said in refused(tiny_run(SUMS, tmp_path / "run", "--train.eval_metric", [name]))
     assert not (tmp_path / "run").exists()
 

@@ -28,6 +28,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
 from data.tokens.tokenizer import load_tokenizer
+from model.formats.adapter import PEFT_ROWS
 from parallel.splitting import Slice
 from runs.checkpoint import Checkpoint
 from runs.optimizer_state import read_moments
@@ -45,6 +46,7 @@ METHODS = {
     "released": ("--freeze.all_but_last 1 --freeze.until_step 1", "tied"),
     "lora": ("--lora.rank 4", "adapter"),
     "lora-tokens": ("--lora.rank 4 --data.add_tokens cat", "adapter"),
+    "qlora": ("--lora.rank 4 --model.quantize nf4 --data.add_tokens cat", "adapter"),
     "stream": ("--data.stream", "tied"),
     "mixture": ("--data.stream --data.weights 2 1", "untied"),
     "reward": ("--task reward", "reward"),
@@ -77,7 +79,7 @@ class Mix(NamedTuple):
 def draw(seed):
     rng = random.Random(seed)
     method = rng.choice(list(METHODS))
-    return Mix(
+    mix = Mix(
         method,
         rng.choice(["uneven", "shared", "late"]),
         # Of 7 records, so an epoch ends on a short step.
@@ -92,6 +94,9 @@ def draw(seed):
         split=rng.choice(["", "", "sequence", "" if method == "muon" else "tensor"])
         * (method not in ("distill", "grpo")),
     )
+    if method == "qlora":  # The other layouts are refused.
+        return mix._replace(zero=mix.zero.replace("3", "1"), split=mix.split.replace("tensor", ""))
+    return mix
 
 
 QUICK = [
@@ -99,6 +104,8 @@ QUICK = [
     Mix(data="late", batch=1, split="sequence"),  # A rank with no scored token.
     Mix(data="shared", batch=6, micro=2, small_buckets=True, overlap=True),
     Mix("dpo", "shared", zero="zero3", compiled=False, bf16=True, small_buckets=True),
+    Mix("qlora", compiled=False),
+    Mix("lora-tokens", compiled=False, split="tensor"),
 ]
 LONG = [
     Mix(fault="no_compiler"),
@@ -185,7 +192,7 @@ def first_moments(run):
     saved = {key: tensor for file in files for key, tensor in load_file(file).items()}
     shapes = {}
     for key, tensor in saved.items():
-        name = key.removeprefix("base_model.model.")
+        name = key.removeprefix("base_model.model.").replace(PEFT_ROWS, "token_rows")
         shapes[name.replace(".weight", ".default.weight") if "lora_" in name else name] = (
             tensor.shape
         )

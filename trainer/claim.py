@@ -1,6 +1,5 @@
 """The last checks before a run is under way, and its claim on the run folder."""
 
-import shutil
 from importlib import import_module
 
 import numpy as np
@@ -14,13 +13,12 @@ from data.order.steps import Order
 from data.splits import Splits
 from data.statistics import cautions
 from model.build import ModelSpec
-from model.weights import DTYPES
 from model.writers import AdapterWriter, ModelWriter
 from runs import resume
 from runs.folder import RunFolder
 from runs.state import RunRecord, pack_rows
-from runs.store import CheckpointStore
 from tasks.base import Task
+from trainer.planning.disk import check_disk
 from trainer.planning.hardware import device_memory
 from trainer.planning.plan import Plan
 from trainer.summary import doubts, open_run, overview
@@ -47,7 +45,7 @@ def claim_run(
             writer: ModelWriter = AdapterWriter(model, run.path)
         else:
             writer = ModelWriter(model.config, model.vocabulary, model.source)
-    _check_disk(args.train, model, plan, run.checkpoints)
+    check_disk(args.train, plan, run.checkpoints)
 
     summary, as_branch = overview(args, model, order, plan, run), run.is_new_branch
     if start and as_branch:
@@ -116,34 +114,6 @@ def _check_start(
     if (needed := plan.estimate.host_memory(plan.setup)) > host:
         share = needed / 1e9, host / 1e9
         log.warning("each rank needs %.0f GB of the host's memory, but has %.0f", *share)
-
-
-def _check_disk(train: TrainArguments, spec: ModelSpec, plan: Plan, store: CheckpointStore) -> None:
-    if train.save == "none":
-        return
-    each = DTYPES[train.save_dtype].itemsize * sum(spec.shapes[n].numel() for n in spec.saved)
-    trained = plan.estimate.trained
-    if train.save == "all":  # Weights and two moments.
-        each += 12 * trained
-
-    left = plan.rates.steps - (store.start.state.step if store.start else 0)
-    intervals = plan.eval_every, train.save_every, train.save_every_epochs * plan.steps_per_epoch
-    saves = 1 + sum((left - 1) // interval for interval in intervals if interval)
-    # The newest, the best, and the one being written before any is pruned.
-    more = max(min(train.keep_last + 2 - sum(not c.is_kept for c in store.checkpoints), saves), 1)
-    if every := train.keep_every:
-        more += (plan.rates.steps - 1) // every - (plan.rates.steps - left) // every
-    offloaded = 8 * trained * plan.setup.on_disk
-    free = store.ranks.broadcast(shutil.disk_usage(store.folder).free)
-    if free < each * more + offloaded:
-        besides = f", and {offloaded / 1e6:,.0f} MB for --optim.offload" * bool(offloaded)
-        raise UserError(
-            f"the disk of {store.folder} has {free / 1e6:,.0f} MB free, but the run needs room for "
-            f"{more} more checkpoints of {each / 1e6:,.0f} MB{besides}. Free some, or use another "
-            "--output_dir, a lower --train.keep_last or --train.save model"
-            + ", or a larger --train.keep_every"
-            * bool(every)
-        )
 
 
 def _is_done(run: RunFolder, train: TrainArguments, steps: int) -> bool:

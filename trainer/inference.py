@@ -20,8 +20,9 @@ from data.statistics import losses_to_length
 from model.formats.source import ModelSource
 from model.generation.decoding import TokenSource
 from model.generation.generator import Generator
+from model.llama import Llama
 from model.vocabulary import Vocabulary, open_vocabulary, refuse_added, trained_vocabulary
-from model.weights import DTYPES
+from model.weights import DTYPES, shapes_of
 from parallel.ranks import alone
 from parallel.runner import ModelRunner
 from runs.checkpoint import Checkpoint
@@ -42,7 +43,7 @@ def open_generator(
 
     def load(slots: int = 32) -> TokenSource:
         device, stops = alone().device, vocabulary.stop_ids
-        model = source.load(device, _dtype(args.train))
+        model = _load(args, source, _dtype(args.train))
         return TokenSource(model, source.config.n_layers, device, stops, vocabulary.size, slots)
 
     return generator, load
@@ -83,12 +84,20 @@ def open_examples(
     return examples, vocabulary, seq_len
 
 
-def load_runner(args: TrainArguments, source: ModelSource, examples: Examples) -> ModelRunner:
-    ranks, dtype = alone(), _dtype(args)
-    model = source.load(ranks.device, torch.float32)
-    model.autocast_dtype = None if dtype == torch.float32 else dtype
-    size = args.micro_batch_size or measuring_batch_size(examples.lengths, ranks.device.type)
+def load_runner(args: RunArguments, source: ModelSource, examples: Examples) -> ModelRunner:
+    ranks, dtype = alone(), _dtype(args.train)
+    model = _load(args, source, torch.float32, None if dtype == torch.float32 else dtype)
+    size = args.train.micro_batch_size or measuring_batch_size(examples.lengths, ranks.device.type)
     return ModelRunner(model, ranks, size)
+
+
+def _load(
+    args: RunArguments, source: ModelSource, dtype: torch.dtype, half: torch.dtype | None = None
+) -> Llama:
+    """A 4-bit model is faster unpacked, so it stays packed only if it is large or was asked to."""
+    size = dtype.itemsize * sum(shape.numel() for shape in shapes_of(source.config).values())
+    unpacked = not args.model.quantize and size < Machine.of(alone()).memory / 2
+    return source.load(alone().device, dtype, half, unpacked)
 
 
 def _dtype(args: TrainArguments) -> torch.dtype:

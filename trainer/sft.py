@@ -238,7 +238,10 @@ class SFTrainer:
         self.meter = Meter(self.model, self.task.records.documents, setup.precision, self.ranks)
         with self.ranks.reading("the model"):
             weights = self.spec.weights()
+        self.spec.four_bit.swap_into(self.model)
         self.runner.module = self.set_up(weights)
+        with self.ranks.together("reading the model"):
+            self.spec.four_bit.fill(self.model, self.ranks.device)
         with self.ranks.together(f"making room for --optim.offload in {folder}"):
             self.offload = Offload(self.optimizer, folder) if setup.on_disk else None
         if setup.compiled:

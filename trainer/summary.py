@@ -41,6 +41,7 @@ def overview(
         f"{args.optim.name}, {args.optim.schedule} schedule, "
         f"peak rate {plan.rates.peak:g}{cool_down}",
         "Layout": f"{setup}, micro-batch {setup.micro_batch_size}"
+        + ", 4-bit base" * setup.quantized
         + ", activation checkpointing" * setup.recompute
         + ", moments on disk" * setup.on_disk
         + ", compiled" * setup.compiled,

@@ -1,6 +1,7 @@
 """The options for the model and the data."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from config.arguments.metadata import branched, free, judged, option
 
@@ -13,6 +14,12 @@ class ModelArguments:
         None,
         "A hub name, a model folder (transformers' or Meta's), a checkpoint, a run folder (its "
         "best checkpoint) or a torch.save state dict. Training without it makes a new model.",
+    )
+    revision: str | None = judged(None, "A branch, tag or commit of a source on the hub.")
+    quantize: Literal["nf4", "none"] | None = option(
+        None,
+        "nf4 keeps the blocks' matrices in 4 bits, as a frozen base for LoRA (QLoRA). "
+        "Default: as the source was published or, for an adapter, trained.",
     )
     dim: int | None = option(None, "Width of a new model. Default: 256.", least=2)
     n_layers: int | None = option(None, "Blocks in a new model. Default: 4.", least=1)

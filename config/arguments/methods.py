@@ -16,7 +16,7 @@ class LoraArguments:
     )
     train_embeddings: bool = option(
         False,
-        "Train the embeddings and the head in full too. Tokens that are new to the model imply it.",
+        "Train the embeddings and the head in full too. New tokens' rows are trained anyway.",
     )
 
 

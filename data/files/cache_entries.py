@@ -1,12 +1,13 @@
 """Entries of the cache: each is written once, however many ranks ask, and checked when read."""
 
 import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import datasets
 from filelock import FileLock
+from huggingface_hub.constants import HF_HOME
 
 from config.errors import UserError
 from config.files import DRAFT, drafted, remove
@@ -17,7 +18,7 @@ CHECKSUMS = "checksums.json"
 
 
 def cache_folder() -> Path:
-    return Path(datasets.config.HF_DATASETS_CACHE, "llamatrain")
+    return Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets"), "llamatrain")
 
 
 def cached(key: str, write: Callable[[Path], object]) -> Path:
@@ -33,7 +34,7 @@ def cached(key: str, write: Callable[[Path], object]) -> Path:
                 _write(entry, write)
     except OSError as error:
         raise UserError(
-            f"the data could not be tokenized into {datasets.config.HF_DATASETS_CACHE}: {error}. "
+            f"the data could not be tokenized into {entry.parents[1]}: {error}. "
             "HF_DATASETS_CACHE moves that folder"
         ) from error
     return entry

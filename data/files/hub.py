@@ -5,9 +5,9 @@ import os
 import re
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
-import datasets
 import xxhash
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
@@ -50,7 +50,7 @@ def downloaded(url: str) -> Path | None:
 
 def fetch(url: str) -> Path:
     try:
-        return downloaded(url) or Path(datasets.DownloadManager().download(url))
+        return downloaded(url) or Path(import_module("datasets").DownloadManager().download(url))
     except OSError as error:
         raise UserError(f"{url} could not be fetched: {first_line(error)}") from error
 
@@ -64,6 +64,7 @@ def remote_files(urls: list[str]) -> list[File]:
 
 
 def _listed(name: str, config: str | None) -> dict[str, list[str]]:
+    datasets = import_module("datasets")  # It takes half a second.
     splits = datasets.load_dataset_builder(name, config).config.data_files or {}
     return {str(split): list(map(str, urls)) for split, urls in splits.items()}
 

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import xxhash
-from datasets.table import InMemoryTable
 
 from config.logs import log
 from data.examples import Examples
@@ -24,7 +23,7 @@ from data.files.text import Bookmark
 from data.order.cursor import Cursor, Place
 from data.splits import Member
 from data.stream import Stream
-from data.tokens.cache import SCHEMA
+from data.tokens.cache import SCHEMA, Table
 from data.tokens.chunks import Chunk
 from data.tokens.lengths import Example
 from data.tokens.tally import Tally
@@ -141,7 +140,7 @@ class StreamCursor(Cursor):
             self._tell_of_losses(tally)
             start = self._topped_up(start.epoch, start.opened, marks)
             order = np.argsort(drawn := np.concatenate(keys), kind="stable")
-            table = InMemoryTable(pa.concat_tables(tables))
+            table = Table(pa.concat_tables(tables))
             examples = Examples(table, order, reader.corpus, tally)
             examples = examples.select(~examples.are_among(self.stream.held_out))
             yield Window(examples, drawn[examples.rows], start)

@@ -9,7 +9,6 @@ from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import datasets
 import pyarrow
 import pyarrow.parquet
 
@@ -69,10 +68,16 @@ def read_records(path: File, mark: Bookmark | None = None) -> Iterator[Record]:
         yield record
 
 
+def _arrow_folder(path: File) -> Any:
+    from datasets import load_from_disk  # It takes half a second to import.
+
+    return load_from_disk(path)
+
+
 def share_read(path: File, mark: Bookmark) -> float:
     """About how much of a file lies before the mark."""
     if path.is_dir():
-        return mark.records / len(datasets.load_from_disk(path))
+        return mark.records / len(_arrow_folder(path))
     if format_of(path) != ".parquet":
         return mark.characters / estimate_characters(path)
     with path.open("rb") as file:
@@ -206,7 +211,7 @@ def _arrow_records(path: File, mark: Bookmark) -> Iterator[Record]:
 
 def _arrow_rows(path: File, first: int) -> Iterator[dict[str, Any]]:
     if path.is_dir():
-        for batch in datasets.load_from_disk(path).data.table.slice(first).to_batches(256):
+        for batch in _arrow_folder(path).data.table.slice(first).to_batches(256):
             yield from batch.to_pylist()
         return
     with path.open("rb") as file:

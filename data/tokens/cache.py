@@ -9,10 +9,10 @@ from contextlib import closing
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import tokenizers
 import xxhash
-from datasets.table import MemoryMappedTable, Table
 from more_itertools import constrained_batches
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerFast
@@ -39,6 +39,24 @@ TYPES = {
 SCHEMA = pa.schema({name: TYPES.get(name, pa.int32()) for name in (*Example._fields, "scored")})
 
 
+class Table:
+    """Arrow's own slice would go through all the batches before a row."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table, self.batches = table, table.to_batches()
+        self.starts = np.cumsum([0, *map(len, self.batches)])
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def row(self, index: int) -> pa.RecordBatch:
+        batch = self.starts.searchsorted(index, side="right") - 1
+        return self.batches[batch].slice(index - self.starts[batch], 1)
+
+    def column(self, name: str) -> np.ndarray:
+        return self.table[name].to_numpy()
+
+
 def tokenize(
     corpus: Corpus, tokenizer: PreTrainedTokenizerFast, seq_len: int, special_tokens_in_text: bool
 ) -> tuple[Table, Tally]:
@@ -46,7 +64,7 @@ def tokenize(
         _write(folder, corpus, Encoder(tokenizer, special_tokens_in_text), seq_len)
 
     entry = cached(_key(corpus, tokenizer, seq_len, special_tokens_in_text), write)
-    table = MemoryMappedTable.from_file(str(entry / "examples.arrow"))
+    table = Table(pa.ipc.open_stream(pa.memory_map(str(entry / "examples.arrow"))).read_all())
     return table, Tally.from_json(json.loads((entry / "counts.json").read_bytes()))
 
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from config.errors import UserError, first_line
 from config.logs import log
 from data.files.cache_entries import cached
-from data.model_hub import HUB_NAME, hub_file
+from data.model_hub import HUB_NAME, HubFiles
 from data.records.corpus import Corpus, Piece
 from data.records.messages import Conversation
 from data.records.pairs import Replies
@@ -20,7 +22,11 @@ from data.records.token_ids import TokenIds
 
 BOS, EOS = "<s>", "</s>"
 BPE_SAMPLE_CHARS = 200_000_000
-HUB_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
+HUB_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja", "config.json"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
+OLDER_HUB_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 PROBE = "It's 2 o'clock:\n\tnaïve  café, ﬁ 東京 🦙"
 
 
@@ -34,12 +40,10 @@ def load_tokenizer(name: str, corpus: Corpus | None = None) -> PreTrainedTokeniz
         path = path / "tokenizer.model"
     if path.is_file() and path.suffix != ".json":
         return _from_sentencepiece(path)
-    if not path.exists() and HUB_NAME.fullmatch(name):
-        for file in HUB_FILES:  # transformers would take an outage for a missing file.
-            hub_file(name, file)
+    folder = path.parent if path.is_file() else path
+    place, commit = (str(folder), None) if path.exists() else _download(name)
     try:
-        place = path.parent if path.is_file() else path if path.exists() else name
-        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        tokenizer = _from_transformers(place, revision=commit, local_files_only=True)
     except Exception as error:  # transformers and tokenizers each have their own.
         raise UserError(f"--data.tokenizer {name} cannot be loaded: {first_line(error)}") from error
     if not isinstance(tokenizer, PreTrainedTokenizerFast) or tokenizer.eos_token is None:
@@ -48,6 +52,28 @@ def load_tokenizer(name: str, corpus: Corpus | None = None) -> PreTrainedTokeniz
     for key in ("is_local", "local_files_only"):
         tokenizer.init_kwargs.pop(key, None)
     return tokenizer
+
+
+def _from_transformers(place: str, **where: Any) -> Any:
+    """Where the files name their class, the model's own config class need not be imported."""
+    config = None
+    if get_tokenizer_config(place, **where).get("tokenizer_class"):
+        raw = PreTrainedConfig.get_config_dict(place, **where)[0]
+        named = {key: raw[key] for key in ("model_type", "model_name") if key in raw}
+        config = PreTrainedConfig(name_or_path=place, **named)
+    return AutoTokenizer.from_pretrained(place, config=config, trust_remote_code=False, **where)
+
+
+def _download(name: str) -> tuple[str, str | None]:
+    """From the hub, as a name and a commit. transformers would take an outage for a lack."""
+    model, _, revision = name.partition("@")
+    if not HUB_NAME.fullmatch(model):
+        raise UserError(f"--data.tokenizer {name} does not exist")
+    hub = HubFiles(model, revision or None)
+    names = (*HUB_FILES, *(() if hub.find("tokenizer.json") else OLDER_HUB_FILES))
+    if not list(filter(None, map(hub.find, names))):
+        raise UserError(f"--data.tokenizer {model} is no local path, and no tokenizer on the hub")
+    return model, hub.commit
 
 
 def bpe_size(name: str) -> int | None:

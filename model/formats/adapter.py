@@ -3,11 +3,14 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.nn.functional import pad
 
 from config.arguments import LoraArguments, ModelArguments
 from config.errors import UserError
@@ -16,11 +19,13 @@ from model.formats.config_json import read_config
 from model.formats.source import ModelFiles, ModelSource
 from model.formats.tensors import StoredTensors
 from model.lora import LINEAR_LAYERS, lora_targets, peft_config
-from model.weights import EMBEDDING, HEAD, Stored, shapes_of
+from model.quantizing import FourBit
+from model.weights import EMBEDDING, HEAD, TOKEN_ROWS, LowRank, Stored, is_block_matrix, shapes_of
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_FILE, BASE_FOLDER = "base.json", "base"
-PREFIX = "base_model.model."
+PREFIX, PEFT_ROWS = "base_model.model.", "token_adapter.trainable_tokens_delta"
+EMBEDDING_ROWS, HEAD_ROWS = (name.replace("weight", TOKEN_ROWS) for name in (EMBEDDING, HEAD))
 # Variants that a plain merge would get wrong.
 PER_LAYER = ("rank_pattern", "alpha_pattern", "layer_replication")
 VARIANTS = ("use_dora", "use_rslora", "alora_invocation_tokens", *PER_LAYER)
@@ -30,7 +35,10 @@ VARIANTS = ("use_dora", "use_rslora", "alora_invocation_tokens", *PER_LAYER)
 class Adapted:
     base: Stored
     adapter: StoredTensors
-    scale: float | None  # None leaves the base's matrices unmerged.
+    scale: float
+    tokens: dict[str, list[int]]  # For a table, the tokens whose rows the adapter holds.
+    vocab_size: int
+    merges: tuple[bool, bool] = True, True  # Into the blocks' matrices, and into the tables.
 
     def __contains__(self, name: str) -> bool:
         return _key(name) in self.adapter or name in self.base
@@ -38,11 +46,21 @@ class Adapted:
     def __call__(self, name: str) -> Tensor:
         if _key(name) in self.adapter:
             return self.adapter(_key(name))
+        base = self.base(name)
+        if self.merges[0] and (update := self.update(name)):
+            return base.float().addmm(update.up, update.down)
+        if name in (EMBEDDING, HEAD) and len(base) < self.vocab_size:
+            base = pad(base, (0, 0, 0, self.vocab_size - len(base)))
+        if self.merges[1] and name in self.tokens:
+            base = base.to(torch.float32, copy=True)
+            base[self.tokens[name]] = self(name.replace("weight", TOKEN_ROWS)).float()
+        return base
+
+    def update(self, name: str) -> LowRank | None:
         a, b = (_key(name).replace(".weight", f".lora_{half}.weight") for half in "AB")
-        if self.scale is None or a not in self.adapter:
-            return self.base(name)
-        base, left, right = (x.float() for x in (self.base(name), self.adapter(b), self.adapter(a)))
-        return base.addmm(left, right, alpha=self.scale)
+        if not is_block_matrix(name) or a not in self.adapter:
+            return None
+        return LowRank(self.adapter(a).float(), self.adapter(b).float() * self.scale)
 
     def fingerprint(self) -> str:
         return self.base.fingerprint() + self.adapter.fingerprint()
@@ -53,7 +71,10 @@ class Adapted:
 
 class AdapterSource(ModelSource):
     def __init__(
-        self, files: ModelFiles, args: ModelArguments, open_base: Callable[[str], ModelSource]
+        self,
+        files: ModelFiles,
+        args: ModelArguments,
+        open_base: Callable[[ModelArguments], ModelSource],
     ) -> None:
         self._open_base = open_base
         super().__init__(files, args)
@@ -74,8 +95,31 @@ class AdapterSource(ModelSource):
     def has_embeddings(self) -> bool:
         return _key(EMBEDDING) in self._adapter()
 
+    @property
+    def stored_as(self) -> dict[str, Any]:
+        return self.base.stored_as
+
+    @property
+    def tokens(self) -> dict[str, list[int]]:
+        """For the embeddings and the head, the tokens whose rows it holds."""
+        listed = self._peft.get("trainable_token_indices") or {}
+        by_module = listed if isinstance(listed, dict) else {"embed_tokens": listed}
+        return {
+            name: ids
+            for module, ids in by_module.items()
+            for name in (EMBEDDING, HEAD)
+            if name.endswith(f"{module}.weight")
+        }
+
+    def four_bit(self) -> FourBit:
+        return replace(self.base.four_bit(), update=lambda name: self._adapted.update(name))
+
     def tensors(self) -> Adapted:
-        """With the adapter merged in."""
+        """With the adapter merged into the base as training saw it."""
+        return self._adapted
+
+    @cached_property
+    def _adapted(self) -> Adapted:
         base, adapter = self.base.tensors(), self._adapter()
         recorded = self.files.json(BASE_FILE)
         if "fingerprint" in recorded and recorded["fingerprint"] != base.fingerprint():
@@ -94,16 +138,21 @@ class AdapterSource(ModelSource):
             (rows, columns), rank = shapes[name], self._peft["r"]
             shapes[name.replace(".weight", ".lora_A.weight")] = rank, columns
             shapes[name.replace(".weight", ".lora_B.weight")] = rows, rank
+        for name, ids in self.tokens.items():
+            shapes[name.replace("weight", TOKEN_ROWS)] = len(ids), self.config.dim
+        expected = {_key(name): shape for name, shape in shapes.items()}
+        expected.setdefault(_key(HEAD_ROWS), expected.get(_key(EMBEDDING_ROWS), ()))
         for key, shape in adapter.shapes.items():
-            if shapes.get(key.removeprefix(PREFIX)) != shape:
+            if expected.get(key) != shape:
                 raise UserError(
                     f"the adapter {self.name} holds {key} of shape {list(shape)}, "
                     f"which does not fit its base {self.base.name}"
                 )
-        return Adapted(base, adapter, self._peft["lora_alpha"] / self._peft["r"])
+        scale = self._peft["lora_alpha"] / self._peft["r"]
+        return Adapted(base, adapter, scale, self.tokens, self.config.vocab_size)
 
-    def to_continue(self, args: LoraArguments) -> Stored:
-        """Unmerged, for training the same adapter further."""
+    def to_continue(self, args: LoraArguments, tables: bool) -> Stored:
+        """Unmerged, for training the same adapter further; but for `tables` that are trained."""
         targets = {key.partition(".lora_")[0].rpartition(".")[2] for key in self._adapter().shapes}
         found = self._peft["r"], self._peft["lora_alpha"], sorted(targets & set(LINEAR_LAYERS))
         if found != (args.rank, args.alpha, lora_targets(args)):
@@ -113,7 +162,7 @@ class AdapterSource(ModelSource):
                 f"--lora.targets {' '.join(names)}. Give the same to train it further; "
                 "or first merge it, with `export`"
             )
-        return replace(self.tensors(), scale=None)
+        return replace(self.tensors(), merges=(False, tables))
 
     def _read_config(self, args: ModelArguments) -> LlamaConfig:
         self._peft, ours = self.files.json(ADAPTER_CONFIG), self.files.json(BASE_FILE)
@@ -127,8 +176,11 @@ class AdapterSource(ModelSource):
         beside = Path(self.name).resolve().parent / BASE_FOLDER
         in_run = ours.get("in_run") and beside.is_dir()
         recorded = str(beside) if in_run else self._peft.get("base_model_name_or_path")
+        quantize = args.quantize or ours.get("quantize")
+        revision = None if args.base or in_run else self._peft.get("revision")
+        base = ModelArguments(args.base or recorded or "", revision, quantize)
         try:
-            self.base = self._open_base(args.base or recorded or "")
+            self.base = self._open_base(base)
         except UserError as error:
             raise UserError(
                 f"the base of the adapter {self.name} is not usable at {args.base or recorded}; "
@@ -145,6 +197,9 @@ class AdapterSource(ModelSource):
             )
         return replace(config, reward=config.reward or _key("score.weight") in shapes)
 
+    def _is_quantized(self, asked: str | None) -> bool:
+        return self.base.quantized
+
     def _adapter(self) -> StoredTensors:
         if not (file := self.files.find(ADAPTER_WEIGHTS) or self.files.find("adapter_model.bin")):
             raise UserError(f"the adapter {self.name} has no {ADAPTER_WEIGHTS}")
@@ -156,17 +211,24 @@ def write_adapter(
     tensors: Iterable[tuple[str, Tensor]],
     args: LoraArguments,
     config: LlamaConfig,
-    base: str,
+    base: tuple[str, str | None],
+    tokens: list[int],
     record: dict[str, Any],
 ) -> None:
-    """`record`, for base.json, has the base's hashes and the adapted model's config."""
+    """`base` is a name and a hub's commit. `record`, for base.json, has the base's hashes and the
+    adapted model's config."""
     stored = {_key(name): tensor.detach().cpu().contiguous() for name, tensor in tensors}
     if _key(EMBEDDING) in stored and config.tie_embeddings and not config.reward:
         stored[_key(HEAD)] = stored[_key(EMBEDDING)].clone()  # peft loads the two separately.
-    whole = [key.split(".")[-2] for key in stored if ".lora_" not in key]
-    task = "SEQ_CLS" if config.reward else "CAUSAL_LM"
+    whole = [key.split(".")[-2] for key in stored if key.endswith(".weight") and "lora_" not in key]
+    rows = {key.split(".")[-3]: tokens for key in stored if key.endswith(PEFT_ROWS)}
     peft = peft_config(
-        args, task_type=task, modules_to_save=whole or None, base_model_name_or_path=base
+        args,
+        task_type="SEQ_CLS" if config.reward else "CAUSAL_LM",
+        modules_to_save=whole or None,
+        trainable_token_indices=rows or None,
+        base_model_name_or_path=base[0],
+        revision=base[1],
     )
     peft.save_pretrained(folder)
     (folder / BASE_FILE).write_text(json.dumps(record, indent=2) + "\n")
@@ -175,4 +237,4 @@ def write_adapter(
 
 
 def _key(name: str) -> str:
-    return PREFIX + name.replace(".default.", ".")
+    return PREFIX + name.replace(".default.", ".").replace(TOKEN_ROWS, PEFT_ROWS)

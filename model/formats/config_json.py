@@ -18,6 +18,10 @@ ROPE_KEYS = {
 }
 
 
+def is_four_bit(raw: dict[str, Any]) -> bool:
+    return bool((raw.get("quantization_config") or {}).get("load_in_4bit"))
+
+
 def read_config(raw: dict[str, Any], source: str) -> LlamaConfig:
     def refuse(what: str) -> UserError:
         return UserError(f"--model.source {source} {what}")
@@ -25,9 +29,13 @@ def read_config(raw: dict[str, Any], source: str) -> LlamaConfig:
     family = raw.get("model_type")
     if family not in FAMILIES:
         raise refuse(f"is a {family} model; the supported types are {', '.join(FAMILIES)}")
-    if quantization := raw.get("quantization_config") or raw.get("quantization"):
+    quantization = raw.get("quantization_config") or raw.get("quantization")
+    if quantization and not is_four_bit(raw):
         method = quantization.get("quant_method", "an unnamed method")
-        raise refuse(f"is quantized with {method}; use the model's unquantized weights")
+        raise refuse(
+            f"is quantized with {method}; use the model's unquantized weights, "
+            "or ones in bitsandbytes' 4-bit form"
+        )
     if raw.get("hidden_act", "silu") != "silu":
         raise refuse(f"has hidden_act {raw['hidden_act']}; only silu is supported")
 
@@ -76,9 +84,9 @@ def read_config(raw: dict[str, Any], source: str) -> LlamaConfig:
 
 
 def write_config(
-    folder: Path, config: LlamaConfig, dtype: torch.dtype, token_ids: dict[str, Any]
+    folder: Path, config: LlamaConfig, dtype: torch.dtype, more: dict[str, Any]
 ) -> None:
-    raw = config_as_json(config, dtype, token_ids)
+    raw = config_as_json(config, dtype, more)
     (folder / "config.json").write_text(json.dumps(raw, indent=2) + "\n")
 
 

@@ -13,12 +13,14 @@ import torch
 
 from config.arguments import ModelArguments
 from config.errors import UserError
-from data.model_hub import HUB_NAME, hub_file
+from data.model_hub import HUB_NAME, HubFiles
 from model.config import LlamaConfig
-from model.formats.config_json import read_config
+from model.formats.config_json import is_four_bit, read_config
 from model.formats.tensors import StoredTensors
+from model.kernels.four_bit import Packed
 from model.llama import Llama
-from model.weights import EMBEDDING, Stored, empty_model, fill
+from model.quantizing import AsQuantized, FourBit
+from model.weights import EMBEDDING, Stored, empty_model, fill, is_block_matrix, shapes_of
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 NO_SAMPLING_SETTINGS = ("_token_id", "transformers_version", "_from_model_config")
@@ -28,22 +30,25 @@ class ModelFiles:
     """A model's folder, here or on the hub. Files are fetched as they are needed, so a refusal
     comes before any large download."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = os.path.expanduser(name)
         self.is_local = os.path.exists(self.name)
-        self._found: dict[str, Path | None] = {}
+        self._hub = HubFiles(self.name, revision)
         if not self.is_local and not HUB_NAME.fullmatch(name):
             raise UserError(f"--model.source {name} does not exist")
 
     def find(self, name: str) -> Path | None:
         if self.is_local:
             return path if (path := Path(self.name, name)).is_file() else None
-        if name not in self._found:
-            try:
-                self._found[name] = hub_file(self.name, name)
-            except UserError as error:
-                raise self.not_found(str(error)) from error
-        return self._found[name]
+        try:
+            return self._hub.find(name)
+        except UserError as error:
+            raise self.not_found(str(error)) from error
+
+    @property
+    def commit(self) -> str | None:
+        """What a hub name stood for."""
+        return self._hub.commit
 
     def json(self, name: str) -> dict[str, Any]:
         file = self.find(name)
@@ -71,11 +76,26 @@ class ModelSource:
         self.stored_rope = self.config.rope_theta, self.config.rope_scaling
         self.config = self.config.with_rope(args)
         self.config.check_agrees(args)
+        self.quantized = self._is_quantized(args.quantize)
 
     @property
     def tokenizer_name(self) -> str | None:
         names = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")
-        return self.name if any(self.files.find(name) for name in names) else None
+        pinned = self.name + (f"@{self.files.commit}" if self.files.commit else "")
+        return pinned if any(self.files.find(name) for name in names) else None
+
+    @property
+    def stored_as(self) -> dict[str, Any]:
+        """What config.json says of the weights' type."""
+        raw = self.files.json("config.json")
+        dtype = raw.get("dtype") or raw.get("torch_dtype") or "float32"
+        packed = {key: raw[key] for key in ["quantization_config"] * is_four_bit(raw)}
+        return {"dtype": dtype, "torch_dtype": dtype, **packed}
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it was published in 4 bits."""
+        return "quantization_config" in self.stored_as
 
     @property
     def stop_ids(self) -> list[int]:
@@ -90,13 +110,37 @@ class ModelSource:
         return {k: v for k, v in settings.items() if not k.endswith(NO_SAMPLING_SETTINGS)}
 
     def tensors(self) -> Stored:
+        """With the values that a run computes with, but none of them packed."""
         self._stored.check(self.config)
-        return self._stored
+        return AsQuantized(self._stored) if self.quantized and not self.is_packed else self._stored
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Llama:
-        """A model for use, not for training."""
-        stored = self.tensors()
-        return fill(empty_model(self.config), lambda name, _: stored(name), device, dtype).eval()
+    def four_bit(self) -> FourBit:
+        """What was published in 4 bits is taken as it is, with any layers that were left out."""
+
+        def packed(name: str, device: torch.device) -> Packed:
+            if self.is_packed:
+                return self._stored.packed[name]().to(device)
+            return Packed.of(self._stored(name), device)
+
+        names = filter(is_block_matrix, shapes_of(self.config)) if self.quantized else ()
+        return FourBit({n for n in names if not self.is_packed or n in self._stored.packed}, packed)
+
+    def load(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        autocast: torch.dtype | None = None,
+        unpacked: bool = False,
+    ) -> Llama:
+        """A model for use, not for training. If `unpacked`, 4-bit weights take their full size."""
+        stored, model = self.tensors(), empty_model(self.config).requires_grad_(False)
+        model.autocast_dtype = autocast
+        four_bit = self.four_bit()
+        fill(
+            model if unpacked else four_bit.swap_into(model), lambda n, _: stored(n), device, dtype
+        )
+        four_bit.fill(model, device)
+        return model.eval()
 
     def require_head(self, reward: bool) -> None:
         if self.config.reward != reward:
@@ -138,6 +182,9 @@ class ModelSource:
         if not self.files.is_local:
             raise self.files.not_found("neither the hub nor its cache has such a model")
         raise UserError(f"--model.source {self.name} has no config.json, and no checkpoint")
+
+    def _is_quantized(self, asked: str | None) -> bool:
+        return asked == "nf4" if asked else self.is_packed
 
     def _config_from_options(self, args: ModelArguments) -> LlamaConfig:
         if EMBEDDING not in self._stored.shapes:

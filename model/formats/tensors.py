@@ -22,11 +22,13 @@ from config.errors import UserError, first_line
 from data.checksums import OutputFolder, in_shares
 from data.loader import balanced_shards
 from model.config import LlamaConfig
+from model.kernels.four_bit import Packed
 from model.weights import EMBEDDING, HEAD, shapes_of
 
 SHARD_BYTES = 5 * 10**9
 LEAST_SHARE = 2**26  # Values. A smaller model is written by fewer ranks.
 WRAPPERS = re.compile(r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+FOUR_BIT = ".quant_state.bitsandbytes__"
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
@@ -39,6 +41,7 @@ class StoredTensors:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._hashes: dict[object, str] = {}
+        self.packed: dict[str, Callable[[], Packed]] = {}  # What was published in 4 bits.
         for file in self.files:
             try:
                 (self._add_safetensors if file.suffix == ".safetensors" else self._add_pickle)(file)
@@ -49,6 +52,9 @@ class StoredTensors:
                 ) from error
             except (OSError, EOFError, RuntimeError, SafetensorError) as error:
                 raise UserError(f"{file} cannot be read: {first_line(error)}") from error
+
+        for key in [key for key in self.shapes if FOUR_BIT in key]:
+            self._add_packed(key)
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes or (name == EMBEDDING and HEAD in self.shapes)
@@ -111,6 +117,16 @@ class StoredTensors:
             raise UserError(f"{file} is no state dict: it must map names to tensors")
         for key, tensor in state.items():
             self._add(key, tensor.shape, tensor.detach)
+
+    def _add_packed(self, key: str) -> None:
+        """bitsandbytes stores a matrix as its codes and, below that name, the rest."""
+        name, shape = key.partition(FOUR_BIT)[0], json.loads(bytes(self._readers[key]()))["shape"]
+        parts = {k: self._readers.pop(k) for k in list(self.shapes) if k.startswith(f"{name}.")}
+        if not (codes := self._readers.get(name)) or f"{name}.absmax" not in parts:
+            raise UserError(f"{self.source} lacks a part of the quantized {name}")
+        self.packed[name] = lambda: Packed.published(codes(), {k: r() for k, r in parts.items()})
+        self.shapes = {k: found for k, found in self.shapes.items() if k not in parts}
+        self._add(name, shape, lambda: self.packed[name]().unpack())
 
     def _add(self, key: str, shape: Iterable[int], read: Callable[[], Tensor]) -> None:
         name = WRAPPERS.sub("", key)

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from config.arguments import RunArguments
+from config.arguments import LoraArguments, RunArguments
 from config.deepspeed_file import DeepSpeedFile
 from config.errors import UserError
 from data.examples import Indices
+from runs.sources import open_folder
 from trainer.planning.memory import MemoryEstimate, Setup
 
-# More tokens than this in one micro-batch make it no faster.
+# More tokens than this in one micro-batch gain little speed; on a CPU, half as many for a model
+# that is not narrow.
+NARROW = 512
 ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
 # The rest is for the estimate's error and, on a CPU, for other programs.
 USABLE = {"cpu": 0.7, "cuda": 0.9}
@@ -19,6 +22,7 @@ USABLE = {"cpu": 0.7, "cuda": 0.9}
 WORTH_COMPILING = 1e17
 # Stage 1 sends the gradients once a step, stage 2 for each micro-batch, stage 3 the weights too.
 STAGES = ("zero1", "zero2", "zero3")
+USUAL_RANK = 16
 
 
 class Choice(NamedTuple):
@@ -49,7 +53,7 @@ def fit(args: RunArguments, estimate: MemoryEstimate, setup: Setup, memory: int)
     )
     if args.model.activation_checkpointing is None and not fits(estimate, setup, memory):
         setup = replace(setup, recompute=True)
-    return setup if args.train.micro_batch_size else _largest_micro_batch(estimate, setup, memory)
+    return setup if args.train.micro_batch_size else _with_micro_batch(estimate, setup, memory)
 
 
 def choose_stage(
@@ -58,18 +62,40 @@ def choose_stage(
     """Of each stage's best set-up: the one that the run had, if it fits, or else the cheapest."""
     fitting = [name for name, setup in setups.items() if fits(estimate, setup, memory)]
     order = {name: (setups[name].layout != earlier, setups[name].recompute) for name in fitting}
-    return min(fitting, key=order.__getitem__, default=STAGES[-1])
+    return min(fitting, key=order.__getitem__, default=[*setups][-1])
 
 
 def cheapest(estimate: MemoryEstimate, setup: Setup, memory: int) -> Choice | None:
-    """The first layout that fits."""
+    """The first layout that fits. Quantizing changes the result, so it comes last, but for a LoRA
+    whose base would pass through the device from the host."""
+    found = _first_layout(estimate, setup, memory)
+    if found and not (estimate.model.lora.rank and found.offloaded_bytes):
+        return found
+    return quantized(estimate, setup, memory) or found
+
+
+def quantized(estimate: MemoryEstimate, setup: Setup, memory: int) -> Choice | None:
+    """The first layout that fits under QLoRA, for a run that could use that and does not."""
+    if setup.quantized or not (model := estimate.model).source:
+        return None
+    lora = model.lora if model.lora.rank else LoraArguments(USUAL_RANK, 2.0 * USUAL_RANK)
+    source = open_folder(model.source.name, replace(model.args, quantize="nf4"))
+    leaner = replace(estimate, model=replace(model, source=source, lora=lora))
+    found = _first_layout(leaner, replace(setup, quantized=True), memory)
+    flags = "--model.quantize nf4 " + f"--lora.rank {lora.rank} " * (not model.lora.rank)
+    return found and found._replace(flags=flags + found.flags)
+
+
+def _first_layout(estimate: MemoryEstimate, setup: Setup, memory: int) -> Choice | None:
     kv_heads = estimate.model.config.n_kv_heads
     for name, changes in _layouts(setup, kv_heads):
         zero = DeepSpeedFile(name).zero if name else None
+        if setup.quantized and name and name.startswith("zero3"):
+            continue
         plain = replace(setup, zero=zero, tensor=1, sequence=1, recompute=True, on_disk=False)
         found = replace(plain, half_sums=False, **changes)
         sequence, recompute, on_disk = found.sequence, found.recompute, found.on_disk
-        if fits(estimate, found := _largest_micro_batch(estimate, found, memory), memory):
+        if fits(estimate, found := _with_micro_batch(estimate, found, memory), memory):
             flags = {
                 "deepspeed_config": name or ("null" if setup.zero is not None else None),
                 "parallel.tensor": 1 if setup.tensor > 1 else None,
@@ -86,7 +112,7 @@ def cheapest(estimate: MemoryEstimate, setup: Setup, memory: int) -> Choice | No
 def shortfalls(estimate: MemoryEstimate, setup: Setup, memory: int) -> Iterator[str]:
     if (needed := sum(estimate.memory(setup))) > memory:
         best = cheapest(estimate, setup, memory)
-        mend = f"it would fit with {best.flags}" if best else "try more devices, or --lora.rank"
+        mend = f"it would fit with {best.flags}" if best else "try more devices, or a smaller model"
         yield f"the run needs about {needed / 1e9:.1f} GB a rank of {memory / 1e9:.1f}; {mend}"
     size, peers = estimate.batch_size, setup.tensor * setup.sequence
     if size * peers < setup.ranks:
@@ -114,10 +140,12 @@ def _layouts(setup: Setup, kv_heads: int) -> Iterator[tuple[str | None, dict[str
         yield from ((None, {"recompute": on, "on_disk": True}) for on in (False, True))
 
 
-def _largest_micro_batch(estimate: MemoryEstimate, setup: Setup, memory: int) -> Setup:
-    """The fewest micro-batches of equal size that fit."""
+def _with_micro_batch(estimate: MemoryEstimate, setup: Setup, memory: int) -> Setup:
+    """Micro-batches of equal size, as large as gains speed and fits."""
     share = estimate.share(setup)
-    most = max(int(ENOUGH_TOKENS[setup.device] * setup.sequence / estimate.sizes.lengths.mean()), 1)
+    halved = setup.device == "cpu" and estimate.model.config.dim >= NARROW
+    tokens = ENOUGH_TOKENS[setup.device] * setup.sequence / (1 + halved)
+    most = max(int(tokens / estimate.sizes.lengths.mean()), 1)
     for count in range(math.ceil(share / most), share + 1):
         setup = replace(setup, micro_batch_size=math.ceil(share / count))
         if fits(estimate, setup, memory):

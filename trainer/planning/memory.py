@@ -8,7 +8,10 @@ from typing import NamedTuple
 from data.splits import Sizes
 from model.build import ModelSpec
 from model.freezing import lowest_trained_layer
-from model.head import ALIGNMENT, chunk_rows
+from model.head import chunk_rows
+from model.kernels import four_bit
+from model.kernels.products import SLICE_VALUES
+from model.weights import EMBEDDING, HEAD
 from optim.muon import BATCH_VALUES
 from optim.offload import STEP_VALUES
 from parallel.runner import SLOTS
@@ -32,6 +35,7 @@ class Setup(Layout):
     compiled: bool = False
     on_disk: bool = False  # The optimizer's moments.
     half_sums: bool = False  # Gradients are accumulated in the run's precision.
+    quantized: bool = False
 
     @property
     def layout(self) -> Layout:
@@ -39,8 +43,8 @@ class Setup(Layout):
 
     @property
     def compiled_blocks(self) -> bool:
-        """The hooks of ZeRO-3 and of tensor parallelism would cut a block's graph into pieces."""
-        return self.compiled and self.stage != 3 and self.tensor == 1
+        """The hooks of ZeRO-3 and of tensor parallelism, and unpacking, would cut their graphs."""
+        return self.compiled and self.stage != 3 and self.tensor == 1 and not self.quantized
 
     @property
     def width(self) -> int:
@@ -112,7 +116,10 @@ class MemoryEstimate:
             activations -= min(activations, state[1]) / 2
         activations = max(activations, self._rollouts(setup))
         state[2] += self._muon_scratch(setup)
-        parts = (*state, activations, self._head(setup, tokens))
+        head = self._head(setup, tokens)
+        if setup.recompute and setup.device == "cuda":  # The head's is free before a block reruns.
+            activations -= min(head, 1.5 * tokens * self._block(setup))
+        parts = (*state, activations, head)
         base, deepspeed = RUNTIME[setup.device]
         runtime = base + deepspeed * (setup.zero is not None) + FRAGMENTS * sum(parts)
         return Memory(*map(round, (*parts, runtime)))
@@ -197,14 +204,32 @@ class MemoryEstimate:
     def _count(self, part_of_name: str) -> int:
         return sum(size for name, size in self._numels.items() if part_of_name in name)
 
+    def _weights(self, setup: Setup) -> float:
+        """Their bytes, where none is partitioned."""
+        packed, trained, source = self.model.four_bit.names, self.model.trained, self.model.source
+        stored = 2 if source and "16" in source.stored_as["dtype"] else 4
+        autocast = setup.width == 2 and not setup.stage
+
+        def width(name: str) -> float:
+            if name.replace(".base_layer.", ".") in packed:
+                return four_bit.BYTES
+            if autocast and name not in trained and ".base_layer." in name:
+                return 2
+            is_lean = name not in trained and (autocast or packed)
+            kept = min(stored if is_lean else 4, 4 if autocast else setup.width)
+            return kept + 2 * (autocast and kept == 4)  # Autocast adds a rounded copy.
+
+        unpacked = setup.width * min(SLICE_VALUES[setup.device], self._count(".layers.0.mlp.up"))
+        return sum(width(name) * size for name, size in self._numels.items()) + (
+            unpacked * bool(packed)
+        )
+
     # Each gives the bytes of the weights, the gradients and the optimizer, over all tensor peers.
 
     def _unpartitioned(self, setup: Setup) -> State:
-        weights = 4 * self.parameters
-        if setup.width == 2:  # Autocast adds a rounded copy, and LoRA's base is kept only so.
-            weights += 2 * self.parameters - 4 * self._count(".base_layer.")
         at_once = 8 * max(STEP_VALUES, *(self._numels[name] for name in self.model.trained))
-        return weights, 4 * self.trained, min(at_once if setup.on_disk else math.inf, self.moments)
+        moments = min(at_once if setup.on_disk else math.inf, self.moments)
+        return self._weights(setup), 4 * self.trained, moments
 
     def _stage_1_or_2(self, setup: Setup) -> State:
         own, bucket, optimizer = self._zero_shares(setup)
@@ -213,7 +238,7 @@ class MemoryEstimate:
             whole += 4 * self.trained * setup.tensor // setup.ranks
         # The update makes an fp32 copy of the rank's own gradients.
         gradients = whole + bucket + (setup.sum_width + 4) * own
-        return setup.width * self.parameters, gradients, optimizer
+        return self._weights(setup), gradients, optimizer
 
     def _stage_3(self, setup: Setup) -> State:
         own, bucket, optimizer = self._zero_shares(setup)
@@ -238,35 +263,37 @@ class MemoryEstimate:
         return share * self.trained, bucket, share * (4 * self.trained + self.moments)
 
     def _activations(self, setup: Setup, tokens: int) -> float:
-        config, cpu = self.model.config, setup.device == "cpu"
-        width = setup.width
-        residual = config.dim * (width if setup.stage else 4)
+        config, block = self.model.config, self._block(setup)
+        layers = config.n_layers - lowest_trained_layer(self.model.trained, config.n_layers)
+        recomputed = block * (RECOMPUTE_HOLES if setup.device == "cpu" else 1)
+        kept = layers * self._residual(setup) + recomputed if setup.recompute else layers * block
+        return tokens * (kept + block / 2)
+
+    def _residual(self, setup: Setup) -> int:
+        in_half = setup.stage or (setup.quantized and setup.precision == "bf16")
+        return self.model.config.dim * (setup.width if in_half else 4)
+
+    def _block(self, setup: Setup) -> float:
+        """The bytes that a block's backward pass needs, for each token."""
+        config, cpu, width = self.model.config, setup.device == "cpu", setup.width
         queries, keys = (heads * config.head_dim for heads in (config.n_heads, config.n_kv_heads))
-        # The values that a block's backward pass needs, for each token.
         attention = 3 * queries + 2 * keys if cpu else 4 * queries
         outer, inner = 2 * config.dim, 3 * config.ffn_dim + attention
         if not (setup.compiled_blocks or (cpu and width == 4)):  # Norms and gates keep each step.
             outer, inner = outer + 3 * config.dim, inner + config.ffn_dim * (not setup.compiled)
-        block = 2 * residual + width * (outer + inner / setup.tensor)
-        layers = config.n_layers - lowest_trained_layer(self.model.trained, config.n_layers)
-        recomputed = block * (RECOMPUTE_HOLES if cpu else 1)
-        kept = layers * residual + recomputed if setup.recompute else layers * block
-        return tokens * (kept + block / 2)
+        return 2 * self._residual(setup) + width * (outer + inner / setup.tensor)
 
     def _head(self, setup: Setup, tokens: int) -> float:
         config = self.model.config
         if config.reward:
             return 0
+        trained = (EMBEDDING if config.tie_embeddings else HEAD) in self.model.trained
         scored = min(tokens, self._most_scored * setup.micro_batch_size)
         vocabulary = config.vocab_size // setup.tensor
-        logits = vocabulary * min(scored, chunk_rows(vocabulary, setup.device))
+        logits = vocabulary * min(scored, chunk_rows(vocabulary, setup.device, trained))
         width = 4 if setup.precision == "fp32" else 2 if setup.compiled and setup.tensor == 1 else 6
-        width += (
-            12 * self.sizes.soft_targets
-        )  # Both models' log-probabilities, and the teacher's p.
-        trained = any("embed_tokens" in n or "lm_head" in n for n in self.model.trained)
-        padded = setup.width * config.dim * vocabulary * bool(vocabulary % ALIGNMENT[setup.device])
-        return padded + width * logits + 4 * config.dim * (vocabulary * trained + 2 * scored)
+        width += 12 * self.sizes.soft_targets  # Both models' log p, and the teacher's p.
+        return width * logits + 4 * config.dim * (vocabulary * trained + 2 * scored)
 
     @cached_property
     def _most_scored(self) -> int:

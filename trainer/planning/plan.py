@@ -16,6 +16,7 @@ from config.defaults import (
     default_rates,
     for_little_data,
 )
+from config.errors import UserError
 from config.logs import log
 from data.splits import Sizes
 from model.build import ModelSpec
@@ -39,6 +40,11 @@ class Plan:
     deepspeed: DeepSpeedFile | None
     machine: Machine
     estimate: MemoryEstimate
+
+    @property
+    def evaluations(self) -> int:
+        """With those at the start and at the end."""
+        return 2 + ((self.rates.steps - 1) // self.eval_every if self.eval_every else 0)
 
     def settings(self) -> dict[str, Any]:
         """As options, so that a run's config.yaml repeats it."""
@@ -71,13 +77,19 @@ def make_plan(
     eval_every = default_eval_every(args, rates.steps, history)
 
     precision, memory = machine.precision(train.precision), machine.memory
+    quantized = bool(model.four_bit.names)
     estimate = MemoryEstimate(
         model, sizes, rates.steps, train.batch_size * sizes.group, args.optim.name
     )
 
     def setup_with(file: DeepSpeedFile | None, half_sums: bool = False) -> Setup:
         zero, degrees = file.zero if file else None, (parallel.tensor, parallel.sequence)
-        setup = Setup(machine.ranks, machine.device, precision, zero, *degrees)
+        setup = Setup(machine.ranks, machine.device, precision, zero, *degrees, quantized=quantized)
+        if quantized and setup.stage == 3:
+            raise UserError(
+                "ZeRO-3 cannot share out a base in 4 bits (--model.quantize nf4); "
+                "use --deepspeed_config zero1 or zero2"
+            )
         kept = {}
         if history.layout == setup.layout:  # Then a resume is bit-identical.
             kept = {key: history.settings[key] for key in KEPT if args.settings()[key] is None}
@@ -85,7 +97,7 @@ def make_plan(
 
     name = args.deepspeed_config
     if name == AUTO:
-        setups = {stage: setup_with(DeepSpeedFile(stage)) for stage in STAGES}
+        setups = {stage: setup_with(DeepSpeedFile(stage)) for stage in STAGES[: 3 - quantized]}
         name = choose_stage(setups, estimate, memory, history.layout)
     deepspeed = DeepSpeedFile(name) if name else None
     setup = setup_with(deepspeed, half_sums=bool(deepspeed and deepspeed.sums in ("bf16", "fp16")))

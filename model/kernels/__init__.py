@@ -1,0 +1,1 @@
+"""The arithmetic under the layers, in the fastest or leanest form that we know."""
