@@ -18,8 +18,8 @@ def main(
     with reported():
         adopt_launcher()  # srun's or mpirun's.
         start_logging()
-        args = parse_training(argv, prog, __doc__)
-        signals = SignalHandler(args.train.time_limit_minutes)
+        given = parse_training(argv, prog, __doc__)
+        signals = SignalHandler(given.train.time_limit_minutes)
 
         # torch is imported only now, so that --help and a mistyped option are answered at once.
         from model.build import build_model
@@ -32,44 +32,54 @@ def main(
         from trainer.claim import claim_run
         from trainer.data import load_data
         from trainer.evaluation import Evaluator
+        from trainer.guards.spikes import Spike, roll_back
+        from trainer.guards.stalls import Watchdog
         from trainer.planning.hardware import Machine
         from trainer.planning.plan import make_plan
         from trainer.sft import SFTrainer
         from trainer.summary import close_run
 
-        with join_ranks(args) as ranks, RunFolder.open(args, ranks) as run:
-            args = with_run_defaults(args, run)  # If the folder holds a run, this continues it.
-            checkpoints = run.checkpoints
-            with ranks.reading("the model and the data"):
-                task = TASKS[args.task](args)  # The records to read and the loss: lm, dpo, ...
-                source = open_start(args.model, checkpoints.start)  # None for a new model.
-                vocabulary, data = load_data(args, task.records, source, run)
-                model = build_model(args, source, vocabulary, data.seq_len, task.head)
-                task.open(model, data)  # What else it needs, such as a teacher.
-                evaluator = Evaluator(args, task, model, data)  # The best eval loss is kept.
-            order = task.order(data, ranks, checkpoints.start)  # Each step's examples.
-            plan = make_plan(
-                args, model, task.sizes(data), Machine.of(ranks), history_of(run, order)
-            )
-            schedule = build_schedule(args.optim, plan.rates)  # Noam by default, through LambdaLR.
-            # Up to here, nothing is written.
-            if not claim_run(run, args, model, task, order, plan):
-                return
+        with (
+            join_ranks(given) as ranks,
+            RunFolder.open(given, ranks) as run,
+            Watchdog(given.train.hang_minutes, run) as watchdog,
+        ):
+            while True:  # After a rollback the run resumes, just as a repeated command would.
+                args = with_run_defaults(given, run)  # A run in the folder is continued.
+                checkpoints = run.checkpoints
+                with ranks.reading("the model and the data"):
+                    task = TASKS[args.task](args)  # The records to read and the loss: lm, dpo, ...
+                    source = open_start(args.model, checkpoints.start)  # None for a new model.
+                    vocabulary, data = load_data(args, task.records, source, run)
+                    model = build_model(args, source, vocabulary, data.seq_len, task.head)
+                    task.open(model, data)  # What else it needs, such as a teacher.
+                    evaluator = Evaluator(args, task, model, data)  # The best eval loss is kept.
+                order = task.order(data, ranks, checkpoints.start)  # Each step's examples.
+                machine, history = Machine.of(ranks), history_of(run, order)
+                plan = make_plan(args, model, task.sizes(data), machine, history)
+                schedule = build_schedule(args.optim, plan.rates)  # Noam by default, for LambdaLR.
+                # Up to here, nothing is changed.
+                if not claim_run(run, args, model, task, order, plan):
+                    return
 
-            tune_allocator(plan.setup.device, plan.setup.stage)
-            # The loss history is a pickled DataFrame.
-            sinks = [MetricsFile(run.path), LossHistory(run.path), TensorBoard(run.path)]
-            sinks += [Terminal(plan.rates.steps)]
-            trainer_class = SFTrainer  # Its checkpoints go through torch.save.
-            if plan.deepspeed:  # These go through the engine's. DeepSpeed takes seconds to import.
-                from trainer.deepspeed import DeepSpeedTrainer
+                tune_allocator(plan.setup.device, plan.setup.stage)
+                # The loss history is a pickled DataFrame.
+                sinks = [MetricsFile(run.path), LossHistory(run.path), TensorBoard(run.path)]
+                sinks += [Terminal(plan.rates.steps)]
+                trainer_class = SFTrainer  # Its checkpoints go through torch.save.
+                if plan.deepspeed:  # These go through the engine's. Its import takes seconds.
+                    from trainer.deepspeed import DeepSpeedTrainer
 
-                trainer_class = DeepSpeedTrainer
-            trainer = trainer_class(
-                args.train, args.optim, model, task, schedule, plan, evaluator, checkpoints, sinks
-            )
-            task.prepare(data, trainer)
-            stop = trainer.train(task.loader(order, trainer.runner), signals)
+                    trainer_class = DeepSpeedTrainer
+                parts = model, task, schedule, plan, evaluator, checkpoints, sinks
+                trainer = trainer_class(args.train, args.optim, *parts)
+                task.prepare(data, trainer)
+                loader = task.loader(order, trainer.runner)
+                stop = trainer.train(loader, run.left_out, signals, watchdog)
+                if not isinstance(stop, Spike):
+                    break
+                trainer.unload()
+                roll_back(run, stop, args.train.rollbacks)
             close_run(run, trainer, stop, cli)
     if stop:
         sys.exit(stop.exit_code)

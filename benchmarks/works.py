@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from config.process import RESTARTED, SMALL_CACHES_OFF
+from config.process import HEAP, RESTARTED
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What llamatrain does to glibc's allocator, as an environment.
 OUR_HEAP = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "GLIBC_TUNABLES": SMALL_CACHES_OFF,
+    "GLIBC_TUNABLES": HEAP,
 }
 
 

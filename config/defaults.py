@@ -47,6 +47,7 @@ class History(NamedTuple):
     step: int  # At which it is taken up.
     origin: Sequence[float]  # A step and its epoch. Since then, steps have had today's size.
     is_new_branch: bool
+    too_large: Collection[str] = ()  # Set-ups in which it ran out of memory.
 
 
 NO_HISTORY = History({}, (), None, 0, 0, (0, 0.0), False)

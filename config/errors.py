@@ -33,6 +33,12 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
+
+
 @contextmanager
 def reported() -> Iterator[None]:
     """Turn an expected error into its message and exit code."""
@@ -47,9 +53,7 @@ def reported() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (MemoryError, RuntimeError) as error:
-        # torch's CPU allocator raises a plain RuntimeError.
-        no_memory = "out of memory" in str(error) or "can't allocate memory" in str(error)
-        if not (no_memory or isinstance(error, MemoryError)):
+        if not is_out_of_memory(error):
             raise
         sys.stderr.write(f"error: {OUT_OF_MEMORY}\n")
         sys.exit(RunError.exit_code)

@@ -20,6 +20,7 @@ from typing import NoReturn
 # torch's aligned blocks leave fragments beside them. While glibc caches those, a freed block is
 # just too small to be used again, and the heap grows by up to 40%.
 SMALL_CACHES_OFF = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+HEAP = f"{SMALL_CACHES_OFF}:glibc.malloc.hugetlb=1"  # With huge pages it grows in far fewer faults.
 RESTARTED = "LLAMATRAIN_RESTARTED"
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # As in malloc.h.
 FEW_COLLECTIONS = 10**6  # Imports make no garbage, and searching it takes a quarter of their time.
@@ -31,9 +32,11 @@ def run_program(main: Callable[[], None], trains: bool) -> None:
         return main()
     if trains and not os.environ.pop(RESTARTED, "") and _may_tune_allocator():
         # glibc reads these settings only as a program starts. The process keeps its id.
-        tunables = ":".join(filter(None, [SMALL_CACHES_OFF, os.environ.get("GLIBC_TUNABLES")]))
+        tunables = ":".join(filter(None, [HEAP, os.environ.get("GLIBC_TUNABLES")]))
         environment = os.environ | {"GLIBC_TUNABLES": tunables, RESTARTED: "1"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+    if not trains:  # The same for torch's large blocks, which a model is loaded into.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:  # Closed. The next file to be opened would take its number.
             os.dup2(os.open(os.devnull, os.O_RDWR), number)

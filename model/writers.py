@@ -30,7 +30,7 @@ class ModelWriter:
     def __init__(
         self, config: LlamaConfig, vocabulary: Vocabulary, source: ModelSource | None
     ) -> None:
-        self.config, self.vocabulary = config, vocabulary
+        self.config, self.vocabulary, self.shapes = config, vocabulary, shapes_of(config)
         self.sampling = source.sampling if source else {}
 
     def prepare(self, resuming: bool) -> None:
@@ -38,14 +38,18 @@ class ModelWriter:
 
     def shares(self, ranks: int) -> list[list[str]]:
         """The weights that `write` must be given on each of the first few ranks."""
-        return share_out(shapes_of(self.config), ranks)
+        return share_out(self.shapes, ranks)
+
+    def share_bytes(self, rank: int, ranks: int) -> int:
+        own = self.shares(ranks)[rank : rank + 1]
+        return sum(4 * self.shapes[name].numel() for names in own for name in names)
 
     def write(self, folder: OutputFolder, weights: Tensors, dtype: torch.dtype) -> None:
         if folder.rank == 0:
             self.write_tokenizer(folder.path)
             write_config(folder.path, self.config, dtype, self._token_ids())
             self._write_generation_config(folder.path)
-        write_tensors(folder, shapes_of(self.config), weights, dtype)
+        write_tensors(folder, self.shapes, weights, dtype)
 
     def _write_generation_config(self, folder: Path) -> None:
         if not self.config.reward:
@@ -82,7 +86,7 @@ class AdapterWriter(ModelWriter):
         assert source
         self.base = base = source.base if isinstance(source, AdapterSource) else source
         self.args, self.saved, stored = spec.lora, spec.saved, base.tensors()
-        self.tokens = spec.token_ids
+        self.tokens, self.shapes = spec.token_ids, spec.shapes
         self.record = {"fingerprint": stored.fingerprint(), "checksum": stored.checksum()}
         self.record["quantize"] = "nf4" if base.quantized else "none"
         # Another run may prune its checkpoint; and peft needs a folder with the right rope in it.

@@ -39,6 +39,7 @@ class Ranks:
     # Waits for another rank's files go over gloo, so a step's collectives keep a short timeout.
     patient: Any = None
     background: Any = None  # Another such group, for the thread that reads a stream.
+    saving: Any = None  # And for the one that writes a checkpoint.
     _told: list[bool] = field(default_factory=list)  # Set once a gather has told all of a fault.
 
     @property
@@ -60,6 +61,9 @@ class Ranks:
     def in_background(self) -> "Ranks":
         """For another thread, whose messages must not get between this one's."""
         return replace(self, patient=self.background, _told=[])
+
+    def while_saving(self) -> "Ranks":
+        return replace(self, patient=self.saving, _told=[])
 
     def without_repeats(self, values: Tensor) -> Tensor:
         """Peers all have the same results, and only the first's go into a sum."""
@@ -146,7 +150,7 @@ def join_ranks(args: RunArguments) -> Iterator[Ranks]:
     elif owned:  # A group of one needs no rendezvous.
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     size, degrees = dist.get_world_size(), (args.parallel.tensor, args.parallel.sequence)
-    groups = [dist.new_group(backend="gloo", timeout=LONG_WAIT) for _ in range(2 * (size > 1))]
+    groups = [dist.new_group(backend="gloo", timeout=LONG_WAIT) for _ in range(3 * (size > 1))]
     # DeepSpeed takes its device from these. With none, it asks for MPI.
     names = {"LOCAL_RANK", *os.environ.keys() & {"OMPI_COMM_WORLD_LOCAL_RANK"}}
     with patch.dict(os.environ, dict.fromkeys(names, str(index))):

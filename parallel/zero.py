@@ -145,13 +145,14 @@ def master_parts(
 
 
 def checkpoint_files(engine: Any, folder: Path, tag: str, state: dict[str, Any]) -> dict[str, Any]:
-    """What the engine's save writes on this rank, by path. We write it after the save's
+    """What the engine's save writes on this rank, by relative path. We write it after the save's
     barriers, where the others would wait for a slow disk, or hang on a full one."""
     files: dict[str, Any] = {}
 
     def keep(state_dict: Any, path: str) -> None:
         # On stages 0 to 2 this is one more copy of the whole model.
-        files[path] = state_dict | {"module": {}} if "module" in state_dict else state_dict
+        lean = state_dict | {"module": {}} if "module" in state_dict else state_dict
+        files[str(Path(path).relative_to(folder))] = lean
 
     with patch.multiple(engine.checkpoint_engine, save=keep, makedirs=lambda *_, **__: None):
         engine.save_checkpoint(folder, tag, state, False, exclude_frozen_parameters=True)

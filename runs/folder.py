@@ -1,6 +1,7 @@
 """The run folder, and where a command takes up its run. Nothing in it changes before `claim`."""
 
 import logging
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -20,11 +21,13 @@ from runs.checkpoint import Checkpoint, best_of
 from runs.lock import FolderLock
 from runs.metrics import last_logged_step, read_metrics, replace_metrics
 from runs.report.page import REPORT_FILE, write_report
+from runs.rollbacks import Rollback, rollbacks_in
 from runs.run_file import read_run_file, write_config_file, write_run_file
 from runs.state import RunRecord
 from runs.store import CheckpointStore, find_checkpoints
 
 JOB_LOGS = (".log", ".out", ".err")  # A shell or a scheduler may have put these there first.
+LOG_FILE, TOO_LARGE_FILE = "train.log", "out-of-memory.log"
 SHARING_SECONDS = 10  # A network file system may be slow to show a new folder.
 
 
@@ -34,6 +37,10 @@ class RunFolder:
         self.checkpoints = CheckpointStore(path, ranks, self.lock)
         self.earlier: RunRecord | None = None  # The run that this command must agree with.
         self.logged_step, self.finished = 0, False
+        self.rollbacks: list[Rollback] = []
+        self.too_large: list[str] = []
+        self.has_rolled_back = False  # In this command.
+        self._resume_from: str | None = None
         # Holds the log back until the folder is known to be this run's.
         self._log = MemoryHandler(capacity=0, flushOnClose=False)
 
@@ -48,7 +55,8 @@ class RunFolder:
             try:
                 ranks.on_first(f"opening --output_dir {folder.path}", lambda: folder._enter(stack))
                 folder._check_shared()
-                folder._find_start(args.resume_from)
+                folder._resume_from = args.resume_from
+                folder._find_start()
                 yield folder
                 folder.write_report()
             except LlamatrainError as error:
@@ -65,19 +73,41 @@ class RunFolder:
         """Make the folder this run's, with `notes` for the report, at a `place` in its data."""
         store, doing = self.checkpoints, f"writing in {self.path}"
         store.run, store.writer = run, writer
-        store.write(doing, lambda: self._write_opening_files(run, notes))
+        self.rollbacks = store.write(doing, lambda: self._write_opening_files(run, notes))
         store.clear_up()
         if store.start and self.is_new_branch:
             self._take_over(store.start, run, place)
-        store.prune(run.settings["train.keep_last"])
+        settled = store.start.state.settled_step if store.start else 0
+        store.prune(run.settings["train.keep_last"], settled)
         store.write(doing, lambda: writer.prepare(resuming=bool(store.start)))
 
-    def mark_finished(self) -> None:
-        def mark() -> None:
-            notes = (read_run_file(self.path) or {}) | {"finished": True}
-            write_run_file(self.path, self.checkpoints.run, notes)
+    @property
+    def left_out(self) -> set[int]:
+        return {step for event in self.rollbacks for step in event.left_out}
 
-        self.checkpoints.write(f"writing in {self.path}", mark)
+    def note(self, **notes: Any) -> None:
+        """Add to run.json."""
+
+        def write() -> None:
+            write_run_file(
+                self.path, self.checkpoints.run, (read_run_file(self.path) or {}) | notes
+            )
+
+        self.checkpoints.write(f"writing in {self.path}", write)
+
+    def roll_back(self, event: Rollback) -> None:
+        self.note(rollbacks=[each._asdict() for each in (*self.rollbacks, event)])
+        self.has_rolled_back = True
+        self._find_start()
+
+    def end_at_once(self, cause: str, details: str) -> None:
+        """From any rank and any thread, with no word to the others."""
+        text = f"error: {cause}\n{details}"
+        with suppress(OSError):
+            os.write(2, text.encode())
+        if (self.path / LOG_FILE).exists():
+            with suppress(OSError), (self.path / LOG_FILE).open("a", encoding="utf-8") as file:
+                file.write(text)
 
     def write_report(self) -> None:
         """The checkpoints are safe by now, so no fault here fails the run."""
@@ -126,10 +156,12 @@ class RunFolder:
                 "name a folder on a file system that all nodes share"
             )
 
-    def _find_start(self, resume_from: str | None) -> None:
+    def _find_start(self) -> None:
+        resume_from = self._resume_from
         self.checkpoints.read()
         self.checkpoints.start = self.checkpoints.latest
-        stored, self.logged_step = self.ranks.on_first(f"reading {self.path}", self._read_run)
+        found = self.ranks.on_first(f"reading {self.path}", self._read_run)
+        stored, self.logged_step, self.too_large = found
         if stored and self.logged_step:  # A run that never logged a step leaves nothing to protect.
             self.earlier, self.finished = RunRecord.from_json(stored), stored["finished"]
         if resume_from:
@@ -148,8 +180,10 @@ class RunFolder:
         if self.checkpoints.start:
             self.earlier = self.checkpoints.start.run
 
-    def _read_run(self) -> tuple[dict[str, Any] | None, int]:
-        return read_run_file(self.path), last_logged_step(self.path)
+    def _read_run(self) -> tuple[dict[str, Any] | None, int, list[str]]:
+        file = self.path / TOO_LARGE_FILE
+        too_large = file.read_text(errors="replace").splitlines() if file.exists() else []
+        return read_run_file(self.path), last_logged_step(self.path), too_large
 
     def _take_over(self, start: Checkpoint, run: RunRecord, place: dict[str, Any]) -> None:
         """A branch gets its own copy of its start, and of the best checkpoint before that."""
@@ -157,8 +191,10 @@ class RunFolder:
         if run.data_fingerprint != start.run.data_fingerprint:
             state.has_new_data = True
         had_stopped = 0 < run.settings["train.early_stopping"] <= state.stale_evals
-        if had_stopped or state.has_new_data or not _is_same_course(run, start.run):
+        if state.has_new_data or not _is_same_course(run, start.run):
             state.stale_evals = 0
+            state.change_course()
+        state.stale_evals, state.floor_step = 0 if had_stopped else state.stale_evals, state.step
         if run.id != start.run.id:  # Its losses so far were measured on other examples.
             state.eval_loss = state.start_eval_loss = None
             state.eval_score = state.start_eval_score = None
@@ -174,22 +210,27 @@ class RunFolder:
                 self.checkpoints.verify(best)
                 self.checkpoints.take_copy(best)
 
-    def _write_opening_files(self, run: RunRecord, notes: dict[str, Any]) -> None:
-        resumes = []
+    def _write_opening_files(self, run: RunRecord, notes: dict[str, Any]) -> list[Rollback]:
+        resumes, own = [], read_run_file(self.path) or {}
+        notes = notes | {"rollbacks": own.get("rollbacks", []) if own.get("id") == run.id else []}
         if start := self.checkpoints.start:
             home, step = start.path.parent, start.state.step
             stored = read_run_file(home) or {}
             resumes = [resume for resume in stored.get("resumes", []) if resume["step"] < step]
             if branch := stored.get("summary", {}).get("Branch"):
                 notes = notes | {"summary": {"Branch": branch} | notes["summary"]}
-            resumes.append({"step": step, "layout": str(run.layout)})
+            resumes += [{"step": step, "layout": str(run.layout)}] * (not self.has_rolled_back)
         write_run_file(self.path, run, notes | {"resumes": resumes, "finished": False})
         write_config_file(self.path, run)
         if start and self.is_new_branch:
             replace_metrics(self.path, read_metrics(home, step))
+        if not self._log.target:
+            self._open_log()
+        return rollbacks_in(notes)
 
+    def _open_log(self) -> None:
         logging.raiseExceptions = False  # A full disk is reported by the write that matters.
-        file = logging.FileHandler(self.path / "train.log", encoding="utf-8")
+        file = logging.FileHandler(self.path / LOG_FILE, encoding="utf-8")
         file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         self._log.setTarget(file)
         self._log.flush()

@@ -93,7 +93,7 @@ def identify(settings: dict[str, Any], *fingerprints: object) -> str:
 
 def history_of(folder: RunFolder, order: Order) -> History:
     if not (earlier := folder.earlier):
-        return NO_HISTORY
+        return NO_HISTORY._replace(too_large=folder.too_large)
     step, origin = (
         folder.checkpoints.start.state.step if folder.checkpoints.start else 0,
         earlier.origin,
@@ -107,7 +107,8 @@ def history_of(folder: RunFolder, order: Order) -> History:
     ):
         origin = [step, order.epoch]
     return History(
-        settings, earlier.given, earlier.layout, earlier.steps, step, origin, folder.is_new_branch
+        *(settings, earlier.given, earlier.layout, earlier.steps, step, origin),
+        *(folder.is_new_branch, folder.too_large),
     )
 
 

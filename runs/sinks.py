@@ -5,6 +5,8 @@ import pickle
 import sys
 import textwrap
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -24,6 +26,7 @@ from runs.metrics import (
     read_metrics,
     replace_metrics,
 )
+from runs.store import CheckpointStore
 
 LOSSES = {"step": "step", "epoch": "epoch", "train": "sample_loss", "eval": "eval_loss"}
 TEXT = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
@@ -41,6 +44,32 @@ class Sink:
 
     def close(self) -> None:
         pass
+
+
+class Sinks:
+    """All of a run's. Every rank calls this, so that all stop if the first cannot write."""
+
+    def __init__(self, sinks: list[Sink], store: CheckpointStore) -> None:
+        self.sinks, self.store = sinks if store.ranks.is_first else [], store
+
+    def rewind(self, step: int) -> None:
+        self._write(lambda sink: sink.rewind(step))
+
+    def advance(self, line: Metrics) -> None:
+        for sink in self.sinks:
+            sink.advance(line)
+
+    def log(self, line: Metrics) -> None:
+        self._write(lambda sink: sink.log(line))
+
+    def close(self) -> None:
+        for sink in self.sinks:
+            with suppress(OSError):  # The write that failed has said so.
+                sink.close()
+
+    def _write(self, tell: Callable[[Sink], None]) -> None:
+        doing = f"writing metrics in {self.store.folder}"
+        self.store.write(doing, lambda: list(map(tell, self.sinks)))
 
 
 class MetricsFile(Sink):
@@ -119,7 +148,8 @@ class Terminal(Sink):
         )
 
     def advance(self, line: Metrics) -> None:
-        self.bar.set_description_str(_training(line), refresh=False)
+        if "train_loss" in line:
+            self.bar.set_description_str(_training(line), refresh=False)
         self.bar.update()
 
     def log(self, line: Metrics) -> None:
@@ -135,6 +165,8 @@ class Terminal(Sink):
                 "%s is skipped: its loss or gradient is not finite. It read %s%s",
                 *(step, "; ".join(places[:8]), "; and more" if len(places) > 8 else ""),
             )
+        if "left_out_records" in line:
+            log.warning("%s is left out. It holds %s", step, "; ".join(line["left_out_records"]))
         if "sample_loss" in line:
             held_out = f"eval loss {line['eval_loss']:.4f}, " if "eval_loss" in line else ""
             if "eval_perplexity" in line:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+LEAD = 2  # The steps before a jump of the loss that may have led to it.
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,24 @@ class TrainState:
     has_new_data: bool = False  # Set at a branch, until the losses to start from are measured.
     unevaluated: dict[str, Any] = field(default_factory=dict)  # A step's line, until it is scored.
     loader: dict[str, Any] = field(default_factory=dict)  # Its place in the data.
+    recent_losses: tuple[float, ...] = ()
+    jumped_losses: tuple[float, ...] = ()  # Those since `jumped_at`, all far above the recent ones.
+    jumped_at: int | None = None
+    usual_sample_loss: float | None = None  # At the last evaluation that showed no jump.
+    floor_step: int = 0  # No rollback goes behind it.
+    grace_until: int = 0  # Up to this step the loss may find a new level.
+    left_out_steps: int = 0
+
+    @property
+    def settled_step(self) -> int:
+        """No rollback can undo the steps up to this one."""
+        return max((self.jumped_at or self.step + 1) - LEAD - 1, self.floor_step)
+
+    def change_course(self, grace: int = 10) -> None:
+        """From here on the run has other data, another schedule, or more weights to train."""
+        self.floor_step, self.grace_until = self.step, self.step + grace
+        self.recent_losses = self.jumped_losses = ()
+        self.jumped_at = self.usual_sample_loss = None
 
     def shortfall(self, by: str) -> float | None:
         return shortfall(self.eval_loss, self.eval_score, by)

@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.numpy
-from torch import Tensor
 
 from config.files import DRAFT, STATE_FILE, drafted, remove, sync
 from config.logs import log
@@ -23,8 +22,9 @@ from parallel.ranks import Ranks
 from runs.checkpoint import TASK_FILE, Checkpoint, DamagedError, best_of
 from runs.lock import FolderLock
 from runs.metrics import METRICS_FILE
-from runs.optimizer_state import ENGINE_TAG, PLAIN_FILE
+from runs.optimizer_state import ENGINE_TAG, PLAIN_FILE, torch_save
 from runs.run_file import read_run_file
+from runs.snapshot import Snapshot
 from runs.state import RunRecord, TrainState
 
 T = TypeVar("T")
@@ -122,30 +122,23 @@ class CheckpointStore:
         with self.ranks.reading(checkpoint.path):
             checkpoint.verify(list(checkpoint.files))
 
-    def save(
-        self,
-        state: TrainState,
-        weights: Iterator[tuple[str, Tensor]],
-        task_state: dict[str, np.ndarray],
-        save_optimizer: Callable[[OutputFolder], None],
-    ) -> None:
-        """`weights` is this rank's share of the model, as the writer deals them."""
-        settings = self.run.settings
+    def save(self, state: TrainState, snapshot: Snapshot) -> None:
+        settings, weights = self.run.settings, iter(snapshot.weights)
         with self._writing(state, self.run) as draft:
             with self.ranks.together(f"saving {draft.path}"):
                 try:
                     if self.ranks.is_first:
                         sync(self.folder / METRICS_FILE)
-                        if task_state:
-                            (draft.path / TASK_FILE).write_bytes(safetensors.numpy.save(task_state))
+                        if arrays := snapshot.task_state:
+                            (draft.path / TASK_FILE).write_bytes(safetensors.numpy.save(arrays))
                     self.writer.write(draft, weights, DTYPES[settings["train.save_dtype"]])
                 finally:
                     for _ in weights:  # Gathering takes every rank, even if the writer has failed.
                         pass
-            if settings["train.save"] == "all":
-                with self.ranks.together(f"saving {draft.path}"):
-                    save_optimizer(draft)
-        self.prune(settings["train.keep_last"])
+            with self.ranks.together(f"saving {draft.path}"):
+                for name, content in snapshot.optimizer_files.items():
+                    torch_save(content, draft, name, snapshot.after_write)
+        self.prune(settings["train.keep_last"], state.settled_step)
         log.debug("Saved %s", self.checkpoints[-1].path.name)
 
     def take_copy(self, checkpoint: Checkpoint) -> None:
@@ -162,12 +155,36 @@ class CheckpointStore:
                 ):
                     shutil.copyfileobj(old, new)
 
-    def prune(self, keep_last: int) -> None:
+    def prune(self, keep_last: int, settled: int) -> None:
         """Spare the best, the newest, the renamed and the kept ones, and point the links."""
-        ours = [c for c in self.checkpoints if OUR_NAME.fullmatch(c.path.name)]
-        stale = [c for c in ours[:-keep_last] if c is not self.best and not c.is_kept]
+        stale = self._stale(keep_last, settled)
         self.checkpoints = [c for c in self.checkpoints if c not in stale]
         self.write(f"pruning {self.folder}", lambda: self._tidy(stale))
+
+    def settle(self, step: int) -> None:
+        if self._stale(keep_last := self.run.settings["train.keep_last"], step):
+            self.prune(keep_last, step)
+
+    def discard(self, first: int) -> None:
+        """Those from step `first` on. One that the user has renamed or added to is set aside."""
+        undone = [c for c in reversed(self.checkpoints) if c.state.step >= first]
+        self.checkpoints = [c for c in self.checkpoints if c not in undone]
+
+        def remove_all() -> None:
+            self._tidy([c for c in undone if OUR_NAME.fullmatch(c.path.name)])
+            for path in filter(Path.exists, (c.path for c in undone)):
+                aside = _rename_uniquely(path, DAMAGED + path.name)
+                log.warning("%s is undone, and is set aside as %s", path, aside.name)
+            sync(self.folder)
+
+        self.write(f"rolling back {self.folder}", remove_all)
+
+    def _stale(self, keep_last: int, settled: int) -> list[Checkpoint]:
+        """Those after the `settled` step may yet prove ruined, so they displace no earlier one."""
+        ours = [c for c in self.checkpoints if OUR_NAME.fullmatch(c.path.name)]
+        sound = [c for c in self.checkpoints if c.state.step <= settled]
+        spared = [self.best, best_of(sound), *sound[-1:]]
+        return [c for c in ours[:-keep_last] if c not in spared and not c.is_kept]
 
     @contextmanager
     def _writing(self, state: TrainState, run: RunRecord) -> Iterator[OutputFolder]:

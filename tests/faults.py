@@ -13,6 +13,8 @@ import torch
 
 from data.checksums import OutputFolder
 from model.build import ModelSpec
+from runs.store import CheckpointStore
+from trainer.saving import Saver
 from trainer.sft import SFTrainer
 
 
@@ -42,17 +44,17 @@ def infinite_gradient(rank, steps):
 @contextmanager
 def no_room(rank, step, largest):
     """During one save, the kernel refuses to grow any file past `largest` bytes."""
-    original, limits = SFTrainer.save, resource.getrlimit(resource.RLIMIT_FSIZE)
+    original, limits = CheckpointStore.save, resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def save(trainer):
-        if is_rank(rank) and trainer.state.step == step:
+    def save(store, state, snapshot):
+        if is_rank(rank) and state.step == step:
             resource.setrlimit(resource.RLIMIT_FSIZE, (largest, limits[1]))
         try:
-            original(trainer)
+            original(store, state, snapshot)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    with patch.object(SFTrainer, "save", save):
+    with patch.object(CheckpointStore, "save", save):
         yield
 
 
@@ -141,13 +143,13 @@ def slow_disk(rank):
         time.sleep(4 * (is_rank(rank) and "optim" in name))
         return original(folder, name)
 
-    def save(trainer, save=SFTrainer.save):
+    def save(*args, save=Saver.save):
         torch.distributed.barrier()
         set_timeout(timedelta(seconds=2))
-        save(trainer)
+        save(*args)
         set_timeout(timedelta(minutes=30))
 
-    with patch.object(OutputFolder, "open", slow), patch.object(SFTrainer, "save", save):
+    with patch.object(OutputFolder, "open", slow), patch.object(Saver, "save", save):
         yield
 
 
@@ -216,4 +218,77 @@ def no_nvcc():
     from config.deepspeed_import import deepspeed
 
     with patch.object(deepspeed.comm, "inference_all_reduce", side_effect=RuntimeError("no nvcc")):
+        yield
+
+
+@contextmanager
+def ruinous_update(when):
+    """One update is made at a huge rate, in each step for which `when(number, step)` holds."""
+    original = SFTrainer.train_step
+
+    def train_step(trainer, step):
+        if when(trainer.state.step + 1, step):
+            for group in trainer.optimizer.param_groups:
+                group["lr"] = 0.5  # The scheduler sets it again.
+        return original(trainer, step)
+
+    with patch.object(SFTrainer, "train_step", train_step):
+        yield
+
+
+def ruined_once(number, marker=None):
+    """Once in this process or, with a `marker` file, in all that share it."""
+    done = [Path(f"{marker}.{os.environ.get('RANK', 0)}") if marker else None]
+
+    def when(step, _):
+        if step != number or not done or (marker and done[0].exists()):
+            return False
+        if path := done.pop():
+            path.touch()
+        return True
+
+    return ruinous_update(when)
+
+
+def bad_record(line):
+    return ruinous_update(lambda _, step: any(e.place.endswith(line) for e in step.examples))
+
+
+@contextmanager
+def memory_for(tokens, from_step=0, rank=0):
+    """The backward pass cannot allocate, half way through, with more tokens than these."""
+    original = SFTrainer.set_up
+
+    def set_up(trainer, weights):
+        def allocate(grad):
+            recomputes = trainer.model.model.recompute
+            if len(grad) > tokens * (1000 if recomputes else 1) and is_rank(rank):
+                torch.empty(2**50 if trainer.state.step + 1 >= from_step else 0)
+
+        def watch(module, inputs, output):
+            if output.requires_grad:
+                output.register_hook(allocate)
+
+        trainer.model.model.layers[0].register_forward_hook(watch)
+        return original(trainer, weights)
+
+    with patch.object(SFTrainer, "set_up", set_up):
+        yield
+
+
+@contextmanager
+def rehearsed():
+    with patch("trainer.guards.memory.REHEARSED_ON", ("cpu",)):
+        yield
+
+
+@contextmanager
+def hung_step(rank, number):
+    original = SFTrainer.train_step
+
+    def train_step(trainer, step):
+        time.sleep(1000 * (is_rank(rank) and trainer.state.step + 1 == number))
+        return original(trainer, step)
+
+    with patch.object(SFTrainer, "train_step", train_step):
         yield

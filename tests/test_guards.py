@@ -25,9 +25,9 @@ def test_diverged_weights_displace_no_good_checkpoint(tmp_path, chats, monkeypat
         return original(trainer)
 
     monkeypatch.setattr(SFTrainer, "update", update)
-    flags = "--train.save_every 2 --train.keep_last 1 --train.max_bad_steps 5"
+    flags = "--train.save_every 2 --train.keep_last 1 --train.max_bad_steps 5 --train.rollbacks 0"
     result = call(tiny_run(chats, tmp_path, flags))
-    assert result.code == 1 and "at step 12 the loss has diverged" in result.err
+    assert result.code == 1 and "diverged: at step 8 the loss jumped" in result.err
     assert saved_steps(tmp_path) == [5, 6]
 
 

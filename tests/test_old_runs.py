@@ -50,7 +50,7 @@ def test_a_run_keeps_its_split_and_the_defaults_that_it_started_with(tmp_path, o
     ok(command, run, "--train.stop_at_step 3")
     ok(command, run)
     assert_same_curves(run, FIXTURES / "v1-texts-unbroken", 1e-5)
-    assert state(run / "latest")["format_version"] == 3
+    assert state(run / "latest")["format_version"] == 4
     assert evaluate(run, *TEXTS)["loss"] == pytest.approx(metrics(run)[-1]["eval_loss"], abs=1e-5)
 
     ok(command, tmp_path / "new")

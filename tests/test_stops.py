@@ -1,8 +1,10 @@
 """Signals to real jobs."""
 
+import json
 import os
 import signal
 import subprocess
+import time
 from contextlib import contextmanager
 
 import psutil
@@ -21,6 +23,11 @@ from helpers import (
     wait_until,
 )
 
+from data.order.steps import Order
+from runs.store import CheckpointStore
+from trainer.evaluation import Evaluator
+from trainer.guards.stalls import Watchdog
+
 ENDLESS = (
     "--train.max_steps 1000000 --train.eval_every 0 --train.save_every 0 --optim.warmup_steps 5"
 )
@@ -34,9 +41,9 @@ def is_alive(process):
 
 
 @contextmanager
-def training(kind, chats, folder):
+def training(kind, chats, folder, *flags, program=("cli.py",)):
     """A job that is well into its run: its top process, and all the processes below."""
-    command = [*launcher(kind, 2), "cli.py", *tiny_run(chats, folder / "run", ENDLESS)]
+    command = [*launcher(kind, 2), *program, *tiny_run(chats, folder / "run", ENDLESS, *flags)]
     with started(command, folder / "out.log") as job:
         wait_until(lambda: job.poll() is not None or "step 3/" in (folder / "out.log").read_text())
         assert job.poll() is None, (folder / "out.log").read_text()
@@ -118,3 +125,60 @@ def test_ctrl_c_saves_even_when_it_ends_the_reader_of_the_log(tmp_path, chats):
         job.send_signal(signal.SIGINT)
     assert job.returncode != 0
     assert saved_steps(tmp_path) == [metrics(tmp_path)[-1]["step"]]
+
+
+def ranks_of(processes):
+    found = {p.environ().get("RANK"): p for p in processes if is_alive(p)}
+    return [found["0"], found["1"]]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind, late", [("torchrun", 0), ("deepspeed", 1)])
+def test_a_stopped_rank_ends_the_job_which_then_resumes(tmp_path, chats, kind, late):
+    flags = "--train.hang_minutes 0.1 --train.save_every 5"
+    with training(kind, chats, tmp_path, flags) as (job, below):
+        wait_until(lambda: (tmp_path / "run/latest").exists())
+        ranks_of(below)[late].suspend()
+        assert job.wait(6 + 60) != 0
+        wait_until(lambda: not any(map(is_alive, below)), 5)
+    said = (tmp_path / "run/train.log").read_text()
+    assert f"stalled: rank {late} (process" in said and f"stack of rank {1 - late}" in said
+    step = saved_steps(tmp_path / "run")[-1]
+    again = tiny_run(chats, tmp_path / "run", ENDLESS, flags, "--train.stop_at_step", step + 1)
+    assert f"step-{step:06}" in ok(again).err
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind, late", [("python", 0), ("torchrun", 1)])
+def test_a_step_that_never_ends_is_a_stall(tmp_path, chats, kind, late):
+    program = "tests/faulty_main.py", json.dumps(["hung_step", late, 5])
+    with training(kind, chats, tmp_path, "--train.hang_minutes 0.05", program=program) as (job, _):
+        assert job.wait(60) != 0
+    (line, *_) = (x for x in (tmp_path / "out.log").read_text().splitlines() if "stalled" in x)
+    assert f"rank {late} " in line and f"rank {1 - late} " not in line
+    assert "time.sleep" in (tmp_path / "out.log").read_text()
+
+
+def test_slow_saves_evaluations_and_reads_are_no_stall(tmp_path, chats, monkeypatch):
+    def slowly(function):
+        return lambda *args: time.sleep(0.8) or function(*args)
+
+    for owner, name in ((CheckpointStore, "save"), (Evaluator, "__call__"), (Order, "__next__")):
+        monkeypatch.setattr(owner, name, slowly(getattr(owner, name)))
+    monkeypatch.setattr("trainer.guards.stalls.TICK", 0.05)
+    monkeypatch.setattr(Watchdog, "_end", lambda *_: (tmp_path / "ended").touch())
+    flags = "--train.max_steps 2 --train.save_every 1 --train.hang_minutes 0.01"
+    ok(tiny_run(chats, tmp_path / "run", flags))
+    assert not (tmp_path / "ended").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["deepspeed", "torchrun"])
+def test_a_second_ctrl_c_works_within_a_collective_call(tmp_path, chats, kind):
+    with training(kind, chats, tmp_path) as (job, below):
+        waiting, stopped = ranks_of(below)
+        stopped.suspend()
+        for _ in range(2):
+            time.sleep(1.5)
+            os.killpg(job.pid, signal.SIGINT)
+        wait_until(lambda: not any(map(is_alive, (waiting, stopped))), 15)

@@ -52,9 +52,10 @@ def claim_run(
         summary["Branch"] = resume.describe_branch(record, start, order)
     notes = cautions(data) + doubts(args, data, plan)
     run.claim(record, writer, {"summary": summary, "cautions": notes}, order.state_dict())
-    if start:
+    if start and not run.has_rolled_back:
         resume.say_changes(record, start, data, as_branch)
-    open_run(run, summary, data, notes)
+    if not run.has_rolled_back:
+        open_run(run, summary, data, notes)
     return True
 
 
@@ -147,5 +148,7 @@ def _is_done(run: RunFolder, train: TrainArguments, steps: int) -> bool:
         log.info("The run is at step %d already; leave out --train.stop_at_step to go on.", step)
     if start:  # A kill may have come between the last save and its pruning.
         store.clear_up()
-        store.prune(start.run.settings["train.keep_last"])
+        store.prune(
+            start.run.settings["train.keep_last"], step if finished else start.state.settled_step
+        )
     return True

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from data.checksums import OutputFolder
 from model.formats.meta import MetaSource
 from model.formats.tensors import share_out
 from model.weights import Weights, fill, split_axis
@@ -15,7 +15,7 @@ from parallel import zero
 from parallel.exchange import Exchange
 from parallel.mesh import Mesh, split_sequences, split_tensors
 from runs.checkpoint import Checkpoint
-from runs.optimizer_state import ENGINE_TAG, read_moments, torch_save
+from runs.optimizer_state import ENGINE_TAG, read_moments
 from trainer.sft import SFTrainer
 
 
@@ -26,6 +26,10 @@ class DeepSpeedTrainer(SFTrainer):
     @cached_property
     def mesh(self) -> Mesh:
         return Mesh(self.ranks)
+
+    @property
+    def accumulation_steps(self) -> int:
+        return self.runner.accumulation_steps(self.task.examples_in_step)
 
     def set_up(self, weights: Weights) -> nn.Module:
         file, setup, ranks, shapes = (
@@ -132,11 +136,9 @@ class DeepSpeedTrainer(SFTrainer):
         for name, whole in self.exchange.gather(self.shares):
             yield name, self.frozen(name) if whole is None else whole
 
-    def save_optimizer(self, folder: OutputFolder) -> None:
+    def optimizer_files(self) -> dict[str, Any]:
         names = {"parameter_groups": [group.names for group in self.groups]}
-        files = zero.checkpoint_files(self.engine, folder.path, ENGINE_TAG, names)
-        for path, state in files.items():
-            torch_save(state, folder, path)
+        return zero.checkpoint_files(self.engine, self.checkpoints.folder, ENGINE_TAG, names)
 
     def load_optimizer(self, checkpoint: Checkpoint) -> None:
         """By name on any layout, since the engine's own loading holds two whole models."""

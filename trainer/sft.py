@@ -8,10 +8,10 @@ import gc
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Set
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import compress
+from typing import Any
 
 import torch
 from more_itertools import mark_ends
@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from config.arguments import OptimArguments, TrainArguments
 from config.errors import LlamatrainError
 from config.logs import log
-from data.checksums import OutputFolder
 from data.loader import Loader, Step
 from model.build import ModelSpec
 from model.weights import DTYPES, Weights, fill
@@ -31,17 +30,22 @@ from optim.schedules import Schedule, build_scheduler
 from parallel.runner import ModelRunner, compile_model
 from runs.checkpoint import Checkpoint
 from runs.metrics import Metrics
-from runs.optimizer_state import PLAIN_FILE, read_moments, set_moments, torch_save
-from runs.sinks import Sink
+from runs.optimizer_state import PLAIN_FILE, read_moments, set_moments
+from runs.sinks import Sink, Sinks
+from runs.snapshot import Snapshot
 from runs.sources import open_folder, open_source
 from runs.state import TrainState
 from runs.store import CheckpointStore
 from tasks.base import Task
-from trainer import guards
 from trainer.evaluation import Evaluator
+from trainer.guards import memory, numbers
+from trainer.guards.spikes import Spike, SpikeGuard
+from trainer.guards.stalls import Watchdog
+from trainer.outcome import Outcome, agree
 from trainer.planning.plan import Plan
 from trainer.planning.speed import Meter
-from trainer.signals import STOPS, SignalHandler, Stop
+from trainer.saving import Saver
+from trainer.signals import SignalHandler, Stop
 
 
 @dataclass
@@ -54,43 +58,56 @@ class SFTrainer:
     plan: Plan
     evaluator: Evaluator
     checkpoints: CheckpointStore
-    sinks: list[Sink]
+    destinations: list[Sink]
 
     def __post_init__(self) -> None:
         plan, self.ranks = self.plan, self.checkpoints.ranks
-        self.sinks = self.sinks if self.ranks.is_first else []
+        self.sinks = Sinks(self.destinations, self.checkpoints)
+        self.saver = Saver(self.args, self.checkpoints, plan.setup)
+        is_stream = bool(self.evaluator.data.stream)
+        self.spikes = SpikeGuard(max(self.args.max_bad_steps // 2, 1), is_stream, self.sample_loss)
+        self.is_updating, self.step_seconds = False, 0.0
         size, in_step = plan.setup.micro_batch_size, plan.setup.stage == 3
         self.runner = ModelRunner(nn.Identity(), self.ranks, size, in_step)
-        self.scaling = guards.LossScaling(**plan.deepspeed.loss_scaling if plan.deepspeed else {})
+        self.scaling = numbers.LossScaling(**plan.deepspeed.loss_scaling if plan.deepspeed else {})
         self.load(self.checkpoints.start)  # This gives the runner its model.
 
     # The loop
 
-    def train(self, loader: Loader, signals: SignalHandler) -> Stop | None:
-        """Train to the end, or to a stop, which is returned."""
+    def train(
+        self, loader: Loader, left_out: Set[int], signals: SignalHandler, watchdog: Watchdog
+    ) -> Stop | Spike | None:
+        """Train to the end; or to a stop or a spike, which is returned."""
         args, plan = self.args, self.plan
         loader.load_state_dict(self.state.loader)
-        with signals.listening(), closing(self), closing(loader):
-            self.to_sinks(lambda sink: sink.rewind(self.state.step))
+        with signals.listening(), closing(self.sinks), closing(loader), closing(self.saver):
+            self.sinks.rewind(self.state.step)
+            memory.retrying(self, lambda: memory.rehearse(self))
             if self.state.step == 0:
-                self.log(self.position() | self.evaluate())
+                self.sinks.log(self.position() | self.evaluate())
             elif self.state.has_new_data:
-                guards.start_again(self.state, self.evaluator(self.runner))
+                numbers.start_again(self.state, self.evaluator(self.runner))
             while True:
                 state, epoch = self.state, self.state.epoch
-                line, outcome = self.take_step(loader, signals)
+                with watchdog.timing_step():
+                    line, outcome = self.take_step(loader, state.step + 1 in left_out, signals)
+                self.saver.tidy(state, outcome.saving)
                 best_before = state.best_shortfall(args.best_by)
                 last = state.step == plan.rates.steps
                 if evaluating := last or self.due(plan.eval_every) or bool(state.unevaluated):
                     state.unevaluated = line
                     with self.saving_at_a_fault():
                         line, state.unevaluated = line | self.evaluate(), {}
-                if evaluating or outcome.skipped or self.due(plan.log_every):
-                    self.log(line)
-                guards.count_step(state, line["train_loss"], outcome.skipped, args.max_bad_steps)
+                if evaluating or outcome.skipped or not outcome.means or self.due(plan.log_every):
+                    self.sinks.log(line)
 
                 leaving = self.finished or bool(outcome.stop) or state.step == args.stop_at_step
                 unfreezing = state.step == self.spec.freeze.until_step
+                if spike := self.spikes(state, line, self.finished or unfreezing, leaving):
+                    return spike
+                numbers.count_step(state, line, outcome.skipped, args.max_bad_steps)
+                if self.finished or unfreezing:
+                    state.change_course()
                 is_best = state.best_shortfall(args.best_by) != best_before
                 if leaving or unfreezing or is_best or outcome.overdue or self.save_is_due(epoch):
                     self.save_if_sound(line, or_fail=leaving or unfreezing)
@@ -99,23 +116,31 @@ class SFTrainer:
                 if unfreezing:
                     self.unfreeze()
 
-    def take_step(self, loader: Loader, signals: SignalHandler) -> tuple[Metrics, guards.Outcome]:
+    def take_step(
+        self, loader: Loader, left_out: bool, signals: SignalHandler
+    ) -> tuple[Metrics, Outcome]:
         if line := self.state.unevaluated:  # It was taken, and a fault ended its evaluation.
-            return line, guards.Outcome({}, 0.0, None, overdue=True)
-        began = time.perf_counter()
-        with self.saving_at_a_fault():
-            step = next(loader)
-        outcome = self.agree(*self.train_step(step), step, signals)
-        return self.advance(loader, step, outcome, time.perf_counter() - began), outcome
+            return line, Outcome({}, overdue=True)
+        began, task_state = time.perf_counter(), self.task.state_dict()
 
-    @contextmanager
-    def saving_at_a_fault(self) -> Iterator[None]:
-        try:
-            yield
-        except LlamatrainError:  # A stream's or a scoring function's, which all ranks get at once.
-            if self.state.step > (latest.state.step if (latest := self.checkpoints.latest) else 0):
-                self.save_if_sound({}, or_fail=False)
-            raise
+        def attempt() -> tuple[Step, Outcome]:
+            with self.saving_at_a_fault():
+                step = next(loader)
+            if left_out:
+                return step, Outcome({})
+            sums, grad_norm = self.train_step(step)
+            votes = [self.saver.is_overdue, self.saver.is_busy, *signals.votes()]
+            return step, agree(self.ranks, sums, grad_norm, step.divisor, votes)
+
+        def undo() -> None:
+            loader.load_state_dict(self.state.loader)
+            self.task.load_state_dict(task_state)
+
+        step, outcome = memory.retrying(self, attempt, undo)
+        self.is_updating, self.step_seconds = False, time.perf_counter() - began
+        with warnings.catch_warnings(action="ignore"):  # It objects if the first update is skipped.
+            self.scheduler.step()
+        return self.advance(loader, step, outcome), outcome
 
     def train_step(self, step: Step) -> tuple[dict[str, Tensor], Tensor]:
         """One update. Returns this rank's sums, and the gradient's norm."""
@@ -126,48 +151,26 @@ class SFTrainer:
             # 1 + 0 * loss is NaN if the loss is not finite, so the gradient's check finds that too.
             loss = sums["loss"] * (1 + 0 * sums["loss"].detach()) / step.divisor
             self.backward(loss, last)
-        grad_norm = self.update()
-        with warnings.catch_warnings(action="ignore"):  # It objects if the first update is skipped.
-            self.scheduler.step()
-        return totals, grad_norm
+        self.saver.before_update()
+        self.is_updating = True
+        return totals, self.update()
 
-    def agree(
-        self, sums: dict[str, Tensor], grad_norm: Tensor, step: Step, signals: SignalHandler
-    ) -> guards.Outcome:
-        """Sum the metrics over the ranks, with their votes to save or to stop, in one message."""
-        ranks = self.ranks
-        overdue = 0 < 60 * self.args.save_every_minutes < time.monotonic() - self.saved_at
-        votes = torch.tensor([overdue, *signals.votes()]).to(ranks.device, non_blocking=True)
-        shares = ranks.without_repeats(torch.stack([*sums.values()]).float()) / step.divisor
-        agreed = torch.cat([grad_norm[None], ranks.sum(torch.cat([votes, shares]))])
-        norm, to_save, *rest = agreed.tolist()  # The step's one wait for the device.
-        to_stop, means = rest[: len(STOPS)], dict(zip(sums, rest[len(STOPS) :], strict=True))
-        return guards.Outcome(means, norm, next(compress(STOPS, to_stop), None), bool(to_save))
-
-    def advance(
-        self, loader: Loader, step: Step, outcome: guards.Outcome, seconds: float
-    ) -> Metrics:
+    def advance(self, loader: Loader, step: Step, outcome: Outcome) -> Metrics:
         """Move the state past a step. Returns the step's line of metrics."""
-        state, means = self.state, dict(outcome.means)
-        loss = means.pop("loss")
+        state = self.state
         state.step, state.epoch, state.loader = state.step + 1, loader.epoch, loader.state_dict()
         state.tokens += sum(example.length for example in step.examples)
-        state.train_loss = loss if math.isfinite(loss) else None
         state.eval_loss = state.eval_score = None
-
         line = self.position() | {"lr": self.plan.rates.peak * self.schedule(state.step)}
-        line |= {"train_loss": loss, **means, **step.metrics, "grad_norm": outcome.grad_norm}
-        line |= self.meter.read(step.examples, seconds)
-        line |= guards.count_skip(state, outcome.skipped, step.examples, self.scaling)
-        for sink in self.sinks:
-            sink.advance(line)
+        line |= numbers.count_outcome(state, outcome, step, self.scaling)
+        line |= self.meter.read(step.examples, self.step_seconds) if outcome.means else {}
+        self.sinks.advance(line)
         return line
 
     def evaluate(self) -> Metrics:
-        line = self.evaluator(self.runner)
-        guards.count_evaluation(
-            self.state, line, self.args.best_by, self.spec.freeze.until_step or 0
-        )
+        line = memory.retrying(self, lambda: self.evaluator(self.runner))
+        frozen_until = self.spec.freeze.until_step or 0
+        numbers.count_evaluation(self.state, line, self.args.best_by, frozen_until)
         return line
 
     @property
@@ -178,52 +181,37 @@ class SFTrainer:
     def due(self, *intervals: int | None) -> bool:
         return any(self.state.step % interval == 0 for interval in intervals if interval)
 
+    def position(self) -> Metrics:
+        return {"step": self.state.step, "epoch": self.state.epoch, "tokens": self.state.tokens}
+
+    def sample_loss(self) -> float:
+        return self.evaluator.sample_loss(self.runner)
+
+    # Saving and loading
+
     def save_is_due(self, epoch_before: float) -> bool:
         every = self.args.save_every_epochs or math.inf
         new_epochs = self.state.epoch // every > epoch_before // every
         return new_epochs or self.due(self.args.save_every, self.args.keep_every)
 
-    @property
-    def accumulation_steps(self) -> int:
-        return self.runner.accumulation_steps(self.task.examples_in_step)
-
-    def position(self) -> Metrics:
-        return {"step": self.state.step, "epoch": self.state.epoch, "tokens": self.state.tokens}
-
-    def log(self, line: Metrics) -> None:
-        self.to_sinks(lambda sink: sink.log(line))
-
-    def to_sinks(self, tell: Callable[[Sink], None]) -> None:
-        """If the first rank cannot write, all ranks stop."""
-        doing = f"writing metrics in {self.checkpoints.folder}"
-        self.checkpoints.write(doing, lambda: list(map(tell, self.sinks)))
-
-    def close(self) -> None:
-        for sink in self.sinks:
-            with suppress(OSError):  # The write that failed has said so.
-                sink.close()
-
-    # Saving and loading
+    @contextmanager
+    def saving_at_a_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except LlamatrainError:  # A stream's or a scoring function's, which all ranks get at once.
+            self.saver.wait()
+            if self.state.step > (latest.state.step if (latest := self.checkpoints.latest) else 0):
+                self.save_if_sound({}, or_fail=False)
+            raise
 
     def save_if_sound(self, line: Metrics, or_fail: bool) -> None:
-        """A bad step may be one odd batch, so a fixed sample of the training data decides."""
-        state = self.state
-        if self.finished and guards.was_hardly_trained(state):
-            raise guards.failure(state, math.nan, skipped=True)
-        if "sample_loss" in line or state.bad_streak:
-            loss = line.get("sample_loss") or self.evaluator.sample_loss(self.runner)
-            if guards.has_diverged(loss, state):
-                if or_fail:
-                    raise guards.failure(state, loss, skipped=False)
-                log.warning("step %d is not saved: its loss of %.3g has diverged", state.step, loss)
-                return
-        if self.args.save != "none":
-            self.save()
-        self.saved_at = time.monotonic()
+        """With `or_fail` the loop ends here, so the checkpoint is written at once."""
+        if numbers.is_worth_saving(self.state, line, self.sample_loss, self.finished, or_fail):
+            self.saver.save(self.state, self.snapshot, None if or_fail else self.step_seconds)
 
-    def save(self) -> None:
-        weights, task_state = self.master_weights(), self.task.state_dict()
-        self.checkpoints.save(self.state, weights, task_state, self.save_optimizer)
+    def snapshot(self) -> Snapshot:
+        files = self.optimizer_files() if self.args.save == "all" else {}
+        return Snapshot(self.master_weights(), self.task.state_dict(), files, self.release_moments)
 
     def load(self, checkpoint: Checkpoint | None) -> None:
         """Make the model, optimizer and schedule as they were at a checkpoint, or at step 0.
@@ -250,12 +238,13 @@ class SFTrainer:
         if checkpoint:
             self.load_optimizer(checkpoint)
             self.task.load_state_dict(checkpoint.task_state())
+            if checkpoint.run.steps != self.plan.rates.steps:  # The run has grown.
+                self.state.change_course()
             best = self.checkpoints.best  # The checkpoint's own best may have been set aside.
             self.state.best_eval_loss = best.state.eval_loss if best else None
             self.state.best_eval_score = best.state.eval_score if best else None
         self.scaling.start(self.state, setup.precision)
         self.scheduler = build_scheduler(self.optimizer, self.schedule, self.state.step)
-        self.saved_at = time.monotonic()
 
     def unfreeze(self) -> None:
         """Released weights need a new optimizer, so resume from the checkpoint just saved."""
@@ -263,7 +252,6 @@ class SFTrainer:
         latest = self.checkpoints.checkpoints[-1]
         self.spec = self.spec.continued_from(open_folder(str(latest.path), self.spec.args))
         self.unload()
-        gc.collect()
         self.load(latest)
 
     def source_model(self, to_keep: bool = False) -> ModelRunner:
@@ -292,6 +280,7 @@ class SFTrainer:
 
     def unload(self) -> None:
         del self.model, self.optimizer, self.scheduler, self.offload, self.runner.module
+        gc.collect()
 
     def backward(self, loss: Tensor, last: bool) -> None:
         (loss * (self.state.loss_scale or 1.0)).backward()
@@ -315,8 +304,8 @@ class SFTrainer:
         """This rank's share of what the model file holds, in fp32."""
         return ((name, self.model.get_parameter(name)) for name in self.spec.saved)
 
-    def save_optimizer(self, folder: OutputFolder) -> None:
-        """The usual torch.save. Its weights are for users' scripts; we load the model file's."""
+    def optimizer_files(self) -> dict[str, Any]:
+        """For torch.save. Its weights are for users' scripts; we load the model file's."""
         trained = {name: p.detach() for name, p in self.model.named_parameters() if p.requires_grad}
         state = {
             "model_state_dict": trained,
@@ -328,7 +317,7 @@ class SFTrainer:
             "loss": self.state.train_loss if self.state.eval_loss is None else self.state.eval_loss,
             "random_state": torch.get_rng_state(),
         }
-        torch_save(state, folder, PLAIN_FILE, self.release_moments)
+        return {PLAIN_FILE: state}
 
     def load_optimizer(self, checkpoint: Checkpoint) -> None:
         """The moments are found by parameter name, so any layout may have saved them."""

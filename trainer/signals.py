@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from config.launchers import under_launcher
 from config.process import leaving
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+STOPPING = b"\nStopping after this step. A second Ctrl-C quits at once.\n"
 
 
 class Stop(NamedTuple):
@@ -35,7 +36,7 @@ class SignalHandler:
     def __init__(self, time_limit_minutes: float | None) -> None:
         self._deadline = time.monotonic() + 60 * (time_limit_minutes or float("inf"))
         self._received: set[int] = set()
-        self._launchers = _launchers()
+        self._launchers, self._interrupts = _launchers(), 0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -45,7 +46,8 @@ class SignalHandler:
             heard = []
         before = {number: signal.signal(number, self._receive) for number in heard}
         try:
-            yield
+            with self._answering() if heard else nullcontext():
+                yield
         finally:
             leaving.clear()
             # After a stop, the launcher's own SIGTERM must not cut the closing lines short.
@@ -60,14 +62,33 @@ class SignalHandler:
         return [*(number in self._received for number in SIGNALS), orphaned, overdue]
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        # Only Ctrl-C counts twice: a launcher follows the first with a SIGTERM of its own.
-        if number == signal.SIGINT and number in self._received:
-            os._exit(128 + number)
-        if not self._received:
-            with suppress(OSError):
-                os.write(2, b"\nStopping after this step. A second Ctrl-C quits at once.\n")
         self._received.add(number)
         leaving.set()
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        """Python runs no handler within a collective call, but notes each signal in a pipe."""
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        before = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        threading.Thread(target=self._answer, args=[reader], daemon=True).start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(before)
+            os.close(writer)
+
+    def _answer(self, reader: int) -> None:
+        said = False
+        with open(reader, "rb", buffering=0) as pipe:
+            for number in filter(SIGNALS.__contains__, map(ord, iter(lambda: pipe.read(1), b""))):
+                # Only Ctrl-C counts twice: a launcher follows the first with a SIGTERM of its own.
+                self._interrupts += number == signal.SIGINT
+                if self._interrupts > 1:
+                    os._exit(128 + number)
+                with suppress(OSError):
+                    os.write(2, b"" if said else STOPPING)
+                said = True
 
 
 def _launchers() -> list[tuple[int, int | None]]:

@@ -13,7 +13,7 @@ from data.splits import Splits, named_parts
 from data.statistics import account, describe, describe_mixture, describe_training
 from model.build import ModelSpec
 from runs.folder import RunFolder
-from runs.metrics import DISCARDED_FILE, read_metrics
+from runs.metrics import DISCARDED_FILE, METRICS_FILE, read_metrics
 from trainer.planning.plan import Plan
 from trainer.sft import SFTrainer
 from trainer.signals import Stop
@@ -96,7 +96,12 @@ def close_run(run: RunFolder, trainer: SFTrainer, stop: Stop | None, verb: str) 
         onward = f" Repeat the command{how} to go on." if latest and latest.resumable else ""
         log.info("Stopped at step %d: %s.%s", state.step, reason, onward)
         return
-    run.mark_finished()
+    run.note(finished=True)
+    for event in run.rollbacks:
+        log.warning("it was rolled back: %s", event)
+    if state.left_out_steps:
+        where = near(run.path / METRICS_FILE)
+        log.warning("%d steps were left out; %s names their records", state.left_out_steps, where)
     if state.skipped_steps:
         log.warning("%d of %d updates were skipped", state.skipped_steps, state.step)
     if not (best := run.checkpoints.best):

@@ -21,6 +21,7 @@ import train
 from config.process import exit_without_teardown
 from data import checksums
 from trainer.deepspeed import DeepSpeedTrainer
+from trainer.saving import Saver
 
 BYTES_ACKED = slice(120, 128)  # In Linux's tcp_info.
 MAPPING = re.compile(r"(\w+)-(\w+) \S+ (\w+) \S+ \d+ +(/.*\.(?:safetensors|pt))$", re.MULTILINE)
@@ -91,13 +92,16 @@ def counting() -> Iterator[dict[str, Counter[str]]]:
 
         return in_shares(files, spans, noted)
 
+    def at_once(saver: Saver, state: Any, take: Any, _: object, save: Any = Saver.save) -> None:
+        save(saver, state, take, None)  # In the background, its bytes would count as a step's.
+
     counts, trainer = Counts(), DeepSpeedTrainer
     with (
         patch.object(torch.UntypedStorage, "from_file", mapping),
         patch.object(checksums, "in_shares", hashing),
         patch.object(trainer, "evaluate", counts.around("evaluation", trainer.evaluate)),
         patch.object(trainer, "train_step", counts.around("step", trainer.train_step)),
-        patch.object(trainer, "save", counts.around("save", trainer.save)),
+        patch.object(Saver, "save", counts.around("save", at_once)),
     ):
         yield counts.phases
 

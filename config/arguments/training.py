@@ -76,7 +76,19 @@ class TrainArguments:
         0, "Finish after this many evaluations in a row with no new best; 0 is off.", least=0
     )
     max_bad_steps: int = free(
-        20, "Fail after this many steps in a row that were skipped or had a diverged loss.", least=1
+        20,
+        "Fail after this many steps in a row that were skipped or had a diverged loss. "
+        "A loss that jumps has half as many to come back.",
+        least=1,
+    )
+    rollbacks: int = free(
+        6, "Most returns to an earlier checkpoint, after the loss jumps and stays up.", least=0
+    )
+    hang_minutes: float | None = free(
+        None,
+        "End the job once a step, or a rank, stalls for so long; 0 is off. "
+        "Default: 5, or ten times the longest step so far if that is more.",
+        least=0,
     )
     sample_prompt: list[str] | None = free(None, "Prompts to answer at each evaluation.")
     sample_tokens: int = free(

@@ -35,6 +35,12 @@ class Machine(NamedTuple):
         return asked if asked != "auto" else "bf16" if self.fast_bf16 else "fp32"
 
 
+def free_memory(neighbours: int) -> int:
+    """The host's bytes that one rank may still take."""
+    own = device_memory(torch.device("cpu"), neighbours) - psutil.Process().memory_info().rss
+    return min(own, psutil.virtual_memory().available // neighbours)
+
+
 def device_memory(device: torch.device, neighbours: int) -> int:
     """The bytes that one rank has. On a CPU, the ranks of a machine share them."""
     if device.type == "cuda":

@@ -56,6 +56,20 @@ def fit(args: RunArguments, estimate: MemoryEstimate, setup: Setup, memory: int)
     return setup if args.train.micro_batch_size else _with_micro_batch(estimate, setup, memory)
 
 
+def leaner(estimate: MemoryEstimate, setup: Setup) -> Setup | None:
+    """The next to try once memory has run out."""
+    if (size := min(setup.micro_batch_size, estimate.share(setup))) > 1:
+        return replace(setup, micro_batch_size=math.ceil(size / 2))
+    return None if setup.recompute else replace(setup, micro_batch_size=1, recompute=True)
+
+
+def signature(estimate: MemoryEstimate, setup: Setup, memory: int) -> str:
+    """What ran out of memory. It says nothing of another layout, model, length or device."""
+    recomputed = ", activation checkpointing" * setup.recompute
+    tokens = f"micro-batch {setup.micro_batch_size} of up to {estimate.sizes.lengths.max()} tokens"
+    return f"{setup}, {estimate.trained} trained, {tokens}{recomputed}, in {memory / 1e9:.0f} GB"
+
+
 def choose_stage(
     setups: dict[str, Setup], estimate: MemoryEstimate, memory: int, earlier: object
 ) -> str:
@@ -80,8 +94,8 @@ def quantized(estimate: MemoryEstimate, setup: Setup, memory: int) -> Choice | N
         return None
     lora = model.lora if model.lora.rank else LoraArguments(USUAL_RANK, 2.0 * USUAL_RANK)
     source = open_folder(model.source.name, replace(model.args, quantize="nf4"))
-    leaner = replace(estimate, model=replace(model, source=source, lora=lora))
-    found = _first_layout(leaner, replace(setup, quantized=True), memory)
+    packed = replace(estimate, model=replace(model, source=source, lora=lora))
+    found = _first_layout(packed, replace(setup, quantized=True), memory)
     flags = "--model.quantize nf4 " + f"--lora.rank {lora.rank} " * (not model.lora.rank)
     return found and found._replace(flags=flags + found.flags)
 

@@ -22,7 +22,7 @@ from data.splits import Sizes
 from model.build import ModelSpec
 from parallel.splitting import check_degrees
 from trainer.planning.hardware import Machine
-from trainer.planning.layouts import STAGES, choose_stage, fit, fits, shortfalls
+from trainer.planning.layouts import STAGES, choose_stage, fit, fits, leaner, shortfalls, signature
 from trainer.planning.memory import MemoryEstimate, Setup
 
 KEPT = ("train.micro_batch_size", "model.activation_checkpointing")
@@ -102,10 +102,15 @@ def make_plan(
     deepspeed = DeepSpeedFile(name) if name else None
     setup = setup_with(deepspeed, half_sums=bool(deepspeed and deepspeed.sums in ("bf16", "fp16")))
     if deepspeed and not deepspeed.sums and not fits(estimate, setup, memory):
-        leaner = setup_with(deepspeed, half_sums=True)
-        if fits(estimate, leaner, memory):
+        halved = setup_with(deepspeed, half_sums=True)
+        if fits(estimate, halved, memory):
             log.warning("gradients are summed in %s, since fp32 sums would not fit", precision)
-            setup = leaner
+            setup = halved
+    while signature(estimate, setup, memory) in history.too_large and (
+        smaller := leaner(estimate, setup)
+    ):
+        log.info("Memory ran out with %s", signature(estimate, setup, memory))
+        setup = smaller
     for note in shortfalls(estimate, setup, memory):
         log.warning("%s", note)
     return Plan(

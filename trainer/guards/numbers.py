@@ -1,27 +1,15 @@
 """What bad numbers lead to: a skipped update, a lower loss scale, the end of the run."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from config.errors import RunError
-from data.tokens.lengths import Example
+from config.logs import log
+from data.loader import Step
 from runs.metrics import Metrics
 from runs.state import TrainState
-from trainer.signals import Stop
-
-
-class Outcome(NamedTuple):
-    """What the ranks agree on after a step."""
-
-    means: dict[str, float]  # The task's.
-    grad_norm: float
-    stop: Stop | None
-    overdue: bool  # For a checkpoint, by the clock.
-
-    @property
-    def skipped(self) -> bool:
-        return not math.isfinite(self.grad_norm)
+from trainer.outcome import Outcome
 
 
 @dataclass(frozen=True)
@@ -63,27 +51,50 @@ def has_diverged(loss: float, state: TrainState) -> bool:
 
 def was_hardly_trained(state: TrainState) -> bool:
     """Most updates were skipped. In fp16 a run may need its first steps to find its scale."""
-    return state.skipped_steps >= (state.step if state.loss_scale else state.step // 2 + 1)
+    lost = state.skipped_steps + state.left_out_steps
+    return lost >= (state.step if state.loss_scale else state.step // 2 + 1)
 
 
-def count_skip(
-    state: TrainState, skipped: bool, examples: list[Example], scaling: LossScaling
-) -> Metrics:
-    line: Metrics = {}
-    if skipped:
+def count_outcome(state: TrainState, outcome: Outcome, step: Step, scaling: LossScaling) -> Metrics:
+    """What the step adds to its line of metrics."""
+    means, places = dict(outcome.means), [example.place for example in step.examples]
+    if not means:
+        state.train_loss, state.left_out_steps = None, state.left_out_steps + 1
+        return {"left_out_records": list(dict.fromkeys(places))}
+    loss = means.pop("loss")
+    state.train_loss = loss if math.isfinite(loss) else None
+    line: Metrics = {"train_loss": loss, **means, **step.metrics, "grad_norm": outcome.grad_norm}
+    if outcome.skipped:
         state.skipped_steps += 1
-        line["skipped_steps"] = state.skipped_steps
-        line["skipped_records"] = [example.place for example in examples]
+        line |= {"skipped_steps": state.skipped_steps, "skipped_records": places}
     if state.loss_scale:
         line["loss_scale"] = state.loss_scale
-        scaling.adjust(state, overflowed=skipped)
+        scaling.adjust(state, overflowed=outcome.skipped)
     return line
 
 
-def count_step(state: TrainState, loss: float, skipped: bool, most_bad: int) -> None:
+def count_step(state: TrainState, line: Metrics, skipped: bool, most_bad: int) -> None:
+    if (loss := line.get("train_loss")) is None:
+        return
     state.bad_streak = state.bad_streak + 1 if skipped or has_diverged(loss, state) else 0
     if state.bad_streak >= most_bad:
         raise failure(state, loss, skipped)
+
+
+def is_worth_saving(
+    state: TrainState, line: Metrics, sample_loss: Callable[[], float], last: bool, or_fail: bool
+) -> bool:
+    """A bad step may be one odd batch, so a fixed sample of the training data decides."""
+    if last and was_hardly_trained(state):
+        raise failure(state, math.nan, skipped=True)
+    if "sample_loss" not in line and not state.bad_streak:
+        return True
+    if not has_diverged(loss := line.get("sample_loss") or sample_loss(), state):
+        return True
+    if or_fail:
+        raise failure(state, loss, skipped=False)
+    log.warning("step %d is not saved: its loss of %.3g has diverged", state.step, loss)
+    return False
 
 
 def count_evaluation(state: TrainState, line: Metrics, by: str, frozen_until: int) -> None:
@@ -118,7 +129,9 @@ def start_again(state: TrainState, line: Metrics) -> None:
 
 
 def failure(state: TrainState, loss: float, skipped: bool) -> RunError:
-    if skipped or not math.isfinite(loss):
+    if skipped and state.left_out_steps > state.skipped_steps:
+        what = f"the run has diverged so often that {state.left_out_steps} steps were left out"
+    elif skipped or not math.isfinite(loss):
         what = f"the loss or its gradient is not finite ({state.skipped_steps} updates skipped)"
     else:
         what = f"the loss has diverged, from {state.start_sample_loss:.3g} to {loss:.3g}"

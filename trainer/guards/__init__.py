@@ -1,0 +1,1 @@
+"""What keeps a run alive and sound: a file for bad numbers, spikes, stalls and memory."""
