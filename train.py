@@ -27,7 +27,8 @@ def main(
         from parallel.ranks import join_ranks
         from runs.folder import RunFolder
         from runs.resume import history_of, open_start, with_run_defaults
-        from runs.sinks import LossHistory, MetricsFile, TensorBoard, Terminal
+        from runs.sinks.local import LossHistory, MetricsFile, TensorBoard, Terminal
+        from runs.sinks.trackers import Tracker
         from tasks import TASKS
         from trainer.claim import claim_run
         from trainer.data import load_data
@@ -66,6 +67,7 @@ def main(
                 # The loss history is a pickled DataFrame.
                 sinks = [MetricsFile(run.path), LossHistory(run.path), TensorBoard(run.path)]
                 sinks += [Terminal(plan.rates.steps)]
+                sinks += [Tracker(run.path, name) for name in args.train.report_to or ()]
                 trainer_class = SFTrainer  # Its checkpoints go through torch.save.
                 if plan.deepspeed:  # These go through the engine's. Its import takes seconds.
                     from trainer.deepspeed import DeepSpeedTrainer

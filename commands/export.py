@@ -1,6 +1,7 @@
 """`export`: a model alone, with any adapter merged in, for other programs."""
 
 import os
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -50,6 +51,8 @@ def run(args: RunArguments, own: ExportArguments) -> None:
                 draft.mkdir()
                 _write_folder(draft, source, writer, DTYPES[dtype], own)
                 _check_reloaded(draft, source, DTYPES[dtype])
+    name = re.sub(r"[^\w.-]+", "-", target.name.removesuffix(".gguf"), flags=re.ASCII).strip("-.")
+    log.info("To upload it: hf upload --private %s %s", name or "model", shlex.quote(str(target)))
     print(target)
 
 

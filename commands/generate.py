@@ -15,7 +15,8 @@ from trainer.inference import open_generator
 def run(args: RunArguments, own: GenerateArguments) -> None:
     if (own.prompt is None) == (own.prompts is None):
         raise UserError("give either --prompt TEXT or --prompts FILE")
-    prompts = [] if own.prompts is None else read_prompts(own.prompts, Columns.named_in(args.data))
+    named, skips = Columns.named_in(args.data), args.data.skip_invalid
+    prompts = [] if own.prompts is None else read_prompts(own.prompts, named, skips)
     generator, load = open_generator(args, own, own.raw)
     if own.prompt is not None:
         if os.path.isfile(own.prompt):
@@ -33,8 +34,10 @@ def run(args: RunArguments, own: GenerateArguments) -> None:
         return
     seeds = [(args.seed + number) % 2**32 for number in range(len(ids))]
     replies = source.replies(ids, seeds, generator.sampling)
-    for (where, messages, answer), own_ids, reply in zip(prompts, ids, replies, strict=True):
-        line = {"record": where, "prompt": messages[-1]["content"]}
+    for prompt, own_ids, reply in zip(prompts, ids, replies, strict=True):
+        (*earlier, last), answer = generator.messages_of(prompt), prompt.answer
+        line: dict[str, object] = {"record": prompt.where, "prompt": last["content"]}
+        line |= {"history": earlier} if earlier else {}
         line |= {"reply": generator.text_of(own_ids, reply), "cut_short": reply.cut_short}
         print(
             json.dumps(line | ({} if answer is None else {"answer": answer}), ensure_ascii=False),

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from config.arguments import RunArguments
 from config.errors import UserError
+from config.logs import log
 from config.verbs import ReportArguments
 from runs.report.page import REPORT_FILE, write_report
+from runs.report.ranking import ranking
 
 
 def run(args: RunArguments, own: ReportArguments) -> None:
@@ -18,7 +20,9 @@ def run(args: RunArguments, own: ReportArguments) -> None:
     elif own.to and target.suffix.lower() != ".html":
         raise UserError(f"--to {own.to} must be a folder, or a file that ends in .html")
     try:
-        write_report(folders, target)
+        runs = write_report(folders, target)
     except OSError as error:
         raise UserError(f"{target} cannot be written ({error.strerror}); give --to") from error
+    if len(runs) > 1:
+        log.info("%s", ranking(runs))
     print(target.absolute())

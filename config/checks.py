@@ -3,6 +3,7 @@
 import math
 import operator
 from datetime import date
+from importlib.util import find_spec
 from typing import Any
 
 from config.arguments import OPTIONS, ModelArguments, RunArguments
@@ -10,6 +11,7 @@ from config.errors import UserError
 
 WITH_REFERENCE = ("dpo", "kto")  # Tasks that hold a model near its source.
 UNSPLIT = ("distill", "grpo")  # Tasks that take no model parallelism.
+TRACKERS = ("wandb", "mlflow")
 LIMITS = {
     "least": (operator.ge, "at least"),
     "most": (operator.le, "at most"),
@@ -81,6 +83,14 @@ def check_training(args: RunArguments) -> None:
     for key in ("early_stopping", "eval_metric") if not evaluated else ():
         if getattr(train, key):
             raise UserError(f"--train.{key} needs --data.eval, or --data.eval_fraction above 0")
+    for name in train.report_to or ():
+        if name not in TRACKERS:
+            raise UserError(
+                f"--train.report_to has {name}, but takes {' and '.join(TRACKERS)}. "
+                "TensorBoard's files are always written"
+            )
+        if not find_spec(name):
+            raise UserError(f"--train.report_to {name} needs its client: pip install {name}")
     if train.best_by == "score" and not (train.eval_metric or args.task == "grpo"):
         raise UserError("--train.best_by score needs a --train.eval_metric")
 

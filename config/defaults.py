@@ -85,6 +85,7 @@ def with_defaults(args: RunArguments, ranks: int) -> RunArguments:
     if metric := args.train.eval_metric:
         found["train.eval_metric"] = _absolute_function(metric)
     found["grpo.reward"] = args.grpo.reward and [*map(_absolute_function, args.grpo.reward)]
+    found["train.report_to"] = sorted({*map(str.lower, args.train.report_to or ())}) or None
     data = args.data
     if data.stream and not (data.eval or data.eval_split or "train.eval_examples" in args.given):
         # They are tokenized and scored before the first step.

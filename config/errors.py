@@ -1,9 +1,13 @@
 """The ways in which a command ends early, each with a message and no traceback."""
 
+import json
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
+
+CALLER = "LLAMATRAIN_CALLER"
 
 
 class LlamatrainError(Exception):
@@ -18,6 +22,10 @@ class UserError(LlamatrainError):
 
 class RunError(LlamatrainError):
     """A run that cannot go on: a failed save, a diverged loss, no memory."""
+
+
+class DivergedError(RunError):
+    pass
 
 
 OUT_OF_MEMORY = """out of memory. These options help, and leave the result as it is:
@@ -45,8 +53,7 @@ def reported() -> Iterator[None]:
     try:
         yield
     except LlamatrainError as error:
-        sys.stderr.write(f"error: {error}\n")
-        sys.exit(error.exit_code)
+        _fail(error)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # Piped into `head`. Python would complain again when it exits.
@@ -55,5 +62,18 @@ def reported() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        sys.stderr.write(f"error: {OUT_OF_MEMORY}\n")
-        sys.exit(RunError.exit_code)
+        _fail(RunError(OUT_OF_MEMORY))
+
+
+def tell_caller(**facts: str) -> None:
+    """api.py runs a command as a child process, and names a file for what it needs to know."""
+    if path := os.environ.get(CALLER):
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(json.dumps(facts) + "\n")
+
+
+def _fail(error: LlamatrainError) -> NoReturn:
+    tell_caller(error=str(error))
+    if CALLER not in os.environ:
+        sys.stderr.write(f"error: {error}\n")
+    sys.exit(error.exit_code)

@@ -14,6 +14,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from config.arguments import RunArguments, options
+from config.arguments.hints import HINTS
 from config.checks import check_limits, check_training
 from config.deepspeed_file import DeepSpeedFile
 from config.defaults import AUTO, with_defaults
@@ -252,6 +253,8 @@ def _as_typed(value: Any) -> str:
 def _unknown(name: str, known: Iterable[str]) -> str:
     if name in ("--num_gpus", "--nproc_per_node"):
         return f"{name} is the launcher's option, so it goes before train.py; plan takes --devices"
+    if hint := HINTS.get(name.lstrip("-").rpartition(".")[2].replace("-", "_")):
+        return f"{name} is not an option; {hint}"
     keys = list(known)
     same_end = [key for key in keys if key.endswith("." + name.lstrip("-").rpartition(".")[2])]
     close = same_end or difflib.get_close_matches(name, keys, n=1)

@@ -15,7 +15,7 @@ from config.arguments import DataArguments
 from config.errors import UserError
 from data.examples import Examples, Indices
 from data.records.corpus import Corpus
-from data.records.fields import IN_MESSAGE, USED
+from data.records.fields import IN_MESSAGE, USED, bad_records, refuse_bad_records
 from data.records.rows import Columns
 from data.records.schemas import CHATS_OR_TEXT, PAIRS, RecordKind
 from data.records.sources import Selection, Source, find_source, hint_at_streaming, short_names
@@ -129,7 +129,8 @@ def find_corpora(
 
     def corpus(names: list[str], selection: Selection, **more: Any) -> Corpus:
         sources = [find_source(name, selection) for name in names]
-        found = Corpus(sources, columns, kind or CHATS_OR_TEXT, keeps_questions=scored, **more)
+        more |= {"keeps_questions": scored, "skips_invalid": args.skip_invalid}
+        found = Corpus(sources, columns, kind or CHATS_OR_TEXT, **more)
         return replace(found, kind=PAIRS) if not kind and found.starts_with_pair() else found
 
     train = evaluation = None
@@ -164,7 +165,12 @@ def load_examples(
 
 
 def check_examples(examples: Examples, seq_len: int) -> Examples:
-    corpus = examples.corpus
+    corpus, bad = examples.corpus, examples.counts["invalid"]
+    if bad and not (len(examples) or examples.counts["dropped"]):
+        raise UserError(f"the data has nothing but {bad_records(bad, examples.tally.invalid)}")
+    refuse_bad_records(0 if corpus.skips_invalid else bad, examples.tally.invalid)
+    if corpus.columns.default_system and corpus.for_training and not examples.tally.systems:
+        raise UserError("--data.system has no effect, since the data has no chats")
     if examples.counts["dropped"] and not len(examples):
         raise UserError(
             f"{corpus.files[0]} has nothing left to score: no record fits --data.seq_len "

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from data.examples import Examples
 from data.files.remote import File
 from data.order.steps import Order
-from data.records.fields import IGNORED, NOTED, USED, Note
+from data.records.fields import IGNORED, NOTED, USED, Note, bad_records
 from data.records.schemas import PROMPTS
 from data.records.sources import EVAL_SPLITS, Source, short_names, split_of
 from data.splits import MOST_SOURCES, Splits
@@ -77,8 +77,11 @@ def thinks(examples: Examples) -> bool:
     return not plain or plain.records < examples.counts["records"]
 
 
-def losses_to_length(examples: Examples, name: str) -> list[str]:
+def lost_records(examples: Examples, name: str) -> list[str]:
     counts, notes = examples.counts, []
+    if counts["invalid"]:
+        lines = bad_records(counts["invalid"], examples.tally.invalid).split("\n")
+        notes.append(f"{name}: skipped " + "\n".join(map(_printable, lines)))
     if counts["cut"] or counts["dropped"]:
         notes.append(
             f"{name}: of {counts['records']:,} records, {counts['cut']:,} are cut at the "
@@ -90,9 +93,9 @@ def losses_to_length(examples: Examples, name: str) -> list[str]:
 
 def cautions(splits: Splits) -> list[str]:
     train = splits.train
-    notes, marks = losses_to_length(train, "training data"), train.tally.of()
+    notes, marks = lost_records(train, "training data"), train.tally.of()
     if not splits.is_held_out:
-        notes += losses_to_length(splits.eval, "eval data")
+        notes += lost_records(splits.eval, "eval data")
     if overlap := splits.overlap():
         notes.append(
             f"overlap: {overlap:,} of the {len(splits.eval.record_digests()):,} eval records are "

@@ -86,4 +86,5 @@ def open_stream(
 
 
 def _share(corpus: Corpus, chunk: Chunk, found: Tokenized) -> float:
-    return min(share_read(corpus.files[chunk.file], found.end), 1) if found.end else 1
+    file, sheet = corpus.files[chunk.file], corpus.columns.sheet
+    return min(share_read(file, found.end, sheet), 1) if found.end else 1

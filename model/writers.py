@@ -81,8 +81,8 @@ class ModelWriter:
 class AdapterWriter(ModelWriter):
     """A peft adapter, which names its base."""
 
-    def __init__(self, spec: ModelSpec, run: Path) -> None:
-        super().__init__(spec.config, spec.vocabulary, source := spec.source)
+    def __init__(self, spec: ModelSpec, vocabulary: Vocabulary, run: Path) -> None:
+        super().__init__(spec.config, vocabulary, source := spec.source)
         assert source
         self.base = base = source.base if isinstance(source, AdapterSource) else source
         self.args, self.saved, stored = spec.lora, spec.saved, base.tensors()

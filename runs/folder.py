@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from config.arguments import OPTIONS, RunArguments
-from config.errors import LlamatrainError, UserError, first_line
+from config.errors import DivergedError, LlamatrainError, UserError, first_line, tell_caller
 from config.files import DRAFT, STATE_FILE, made
 from config.logs import log, near
 from model.writers import ModelWriter
 from parallel.ranks import Ranks
 from runs.checkpoint import Checkpoint, best_of
+from runs.endings import Ending, Rollback, Warnings, rollbacks_in
 from runs.lock import FolderLock
 from runs.metrics import last_logged_step, read_metrics, replace_metrics
 from runs.report.page import REPORT_FILE, write_report
-from runs.rollbacks import Rollback, rollbacks_in
 from runs.run_file import read_run_file, write_config_file, write_run_file
 from runs.state import RunRecord
 from runs.store import CheckpointStore, find_checkpoints
@@ -38,6 +38,7 @@ class RunFolder:
         self.earlier: RunRecord | None = None  # The run that this command must agree with.
         self.logged_step, self.finished = 0, False
         self.rollbacks: list[Rollback] = []
+        self.warnings = Warnings()
         self.too_large: list[str] = []
         self.has_rolled_back = False  # In this command.
         self._resume_from: str | None = None
@@ -51,16 +52,24 @@ class RunFolder:
         folder = cls(Path(args.output_dir), ranks)
         with ExitStack() as stack:
             log.addHandler(folder._log)
+            log.addHandler(folder.warnings)
             stack.callback(folder._close_log)
             try:
                 ranks.on_first(f"opening --output_dir {folder.path}", lambda: folder._enter(stack))
+                tell_caller(output_dir=str(folder.path))
                 folder._check_shared()
                 folder._resume_from = args.resume_from
                 folder._find_start()
                 yield folder
                 folder.write_report()
-            except LlamatrainError as error:
-                log.error("error: %s", error)
+                ranks.gather(None)  # A launcher ends all ranks as soon as one exits with an error.
+            except (Exception, KeyboardInterrupt) as error:
+                if isinstance(error, LlamatrainError):
+                    log.error("error: %s", error)
+                if ranks.is_first:
+                    folder._end_badly(Ending.of(error))
+                if isinstance(error, DivergedError):  # All ranks have it, so all can wait for that.
+                    ranks.gather(None)
                 raise
 
     @property
@@ -87,13 +96,12 @@ class RunFolder:
 
     def note(self, **notes: Any) -> None:
         """Add to run.json."""
+        self.checkpoints.write(f"writing in {self.path}", lambda: self._write_notes(notes))
 
-        def write() -> None:
-            write_run_file(
-                self.path, self.checkpoints.run, (read_run_file(self.path) or {}) | notes
-            )
-
-        self.checkpoints.write(f"writing in {self.path}", write)
+    def _write_notes(self, notes: dict[str, Any]) -> None:
+        if stored := read_run_file(self.path):
+            said = {"warnings": self.warnings.said} if self.ranks.is_first else {}
+            write_run_file(self.path, self.checkpoints.run, stored | said | notes)
 
     def roll_back(self, event: Rollback) -> None:
         self.note(rollbacks=[each._asdict() for each in (*self.rollbacks, event)])
@@ -108,6 +116,11 @@ class RunFolder:
         if (self.path / LOG_FILE).exists():
             with suppress(OSError), (self.path / LOG_FILE).open("a", encoding="utf-8") as file:
                 file.write(text)
+        tell_caller(error=f"{cause}\n{details}")
+        with suppress(OSError):
+            if hasattr(self.checkpoints, "run"):
+                self._write_notes({"ending": Ending("failed", cause)._asdict()})
+                write_report([self.path], self.path / REPORT_FILE)
 
     def write_report(self) -> None:
         """The checkpoints are safe by now, so no fault here fails the run."""
@@ -118,7 +131,14 @@ class RunFolder:
                 log.info("Report: %s", near(self.path / REPORT_FILE))
         except Exception as error:
             log.warning("the report is not written: %s", first_line(error))
-        self.ranks.gather(None)  # A launcher ends all ranks as soon as one exits with an error.
+
+    def _end_badly(self, ending: Ending) -> None:
+        """A command that has not claimed the folder leaves it as it is."""
+        with suppress(OSError, LlamatrainError):
+            if hasattr(self.checkpoints, "run"):
+                self.lock.check()
+                self._write_notes({"ending": ending._asdict()})
+                self.write_report()
 
     def _enter(self, stack: ExitStack) -> None:
         try:
@@ -212,7 +232,10 @@ class RunFolder:
 
     def _write_opening_files(self, run: RunRecord, notes: dict[str, Any]) -> list[Rollback]:
         resumes, own = [], read_run_file(self.path) or {}
-        notes = notes | {"rollbacks": own.get("rollbacks", []) if own.get("id") == run.id else []}
+        own = own if own.get("id") == run.id else {}
+        self.warnings.said, now = own.get("warnings", []), self.warnings.said
+        self.warnings.add(now)
+        notes = notes | {"rollbacks": own.get("rollbacks", []), "warnings": self.warnings.said}
         if start := self.checkpoints.start:
             home, step = start.path.parent, start.state.step
             stored = read_run_file(home) or {}
@@ -237,6 +260,7 @@ class RunFolder:
 
     def _close_log(self) -> None:
         log.removeHandler(self._log)
+        log.removeHandler(self.warnings)
         with suppress(OSError):
             if self._log.target:
                 self._log.target.close()

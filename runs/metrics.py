@@ -22,6 +22,10 @@ def read_metrics(folder: Path, last: float = math.inf) -> list[Metrics]:
     return lines
 
 
+def numbers_of(line: Metrics) -> dict[str, float]:
+    return {k: v for k, v in line.items() if k != "step" and isinstance(v, int | float)}
+
+
 def losses_by_source(line: Metrics) -> dict[str, float]:
     return {k.partition("/")[2]: v for k, v in line.items() if k.startswith("eval_loss/")}
 

@@ -52,6 +52,9 @@ def upgraded(raw: dict[str, Any], logged_step: int = 0) -> dict[str, Any]:
     if raw["format_version"] <= 2:
         raw = raw | {"sources": {}, "shards": "", "sample": 0, "task_fingerprint": ""}
         raw |= {"origin": [0, 0.0], "loader": _as_places(raw)}
+    if raw["format_version"] <= 3:
+        ending = {"ending": {"kind": "finished", "why": ""}} if raw.get("finished") else {}
+        raw = raw | ending | {"commit": None, "warnings": raw.get("cautions", [])}
     return raw | {"format_version": FORMAT_VERSION}
 
 

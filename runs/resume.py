@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -55,6 +56,8 @@ def with_run_defaults(args: RunArguments, folder: RunFolder) -> RunArguments:
         implied = key in IMPLIED and new[key] is None
         if gone or implied or key in unset:
             new[key] = old[key]
+    if all(old.get(key) == new[key] for key in (SOURCE, "model.revision")) and earlier.commit:
+        new["model.revision"] = earlier.commit
     if bool(old[SOURCE]) != bool(new[SOURCE]):
         raise _another_run(folder, differences(old, new, [SOURCE]), may_branch=False)
     fixed = differences(old, new, FIXED)
@@ -182,11 +185,14 @@ def refuse_unlike_ranks(runs: list[RunRecord]) -> None:
             )
 
 
-def say_changes(run: RunRecord, start: Checkpoint, data: Splits, as_branch: bool) -> None:
+def say_changes(
+    run: RunRecord, given: Collection[str], start: Checkpoint, data: Splits, as_branch: bool
+) -> None:
     earlier, step = start.run, start.state.step
     if run.layout != earlier.layout:
         log.info("The layout changes from %s to %s", earlier.layout, run.layout)
-    keys = [key for key in (FREE if as_branch else run.settings) if key not in UNSAID]
+    chosen = {*given, *earlier.given} - {*UNSAID}  # The others follow from these.
+    keys = [key for key in (FREE if as_branch else run.settings) if key in chosen]
     for change in differences(earlier.settings, run.settings, keys):  # The summary has the rest.
         log.info("Changed: %s", change)
     before, after = _rate(earlier, min(step + 1, earlier.steps)), _rate(run, step + 1)
@@ -208,7 +214,7 @@ def say_changes(run: RunRecord, start: Checkpoint, data: Splits, as_branch: bool
 
 def describe_branch(run: RunRecord, start: Checkpoint, order: Order) -> str:
     earlier, data = start.run, order.data
-    keys = [key for key in run.settings if key not in FREE]
+    keys = [key for key in run.settings if key in {*run.given, *earlier.given} - {*FREE}]
     changes = differences(earlier.settings, run.settings, keys) + changed_shards(earlier, data)
     if run.data_fingerprint["train"] != earlier.data_fingerprint["train"] or order.is_mixed:
         names = short_names(data.train.corpus.sources[:MOST_SOURCES])

@@ -53,6 +53,7 @@ class RunRecord:
     sample: int  # The characters that a stream reads of each source before it starts.
     origin: list[float]  # The step and the epoch from which epochs are counted in today's steps.
     architecture: dict[str, Any]  # What a config.json says and no weight's shape does.
+    commit: str | None  # What a source's name on the hub stood for.
 
     @property
     def best_by(self) -> str:

@@ -22,7 +22,9 @@ from helpers import (
     zero_file,
 )
 
-GRPO = f"--task grpo --grpo.reward {REWARDS}:always_a_signal --grpo.max_new_tokens 4 --grpo.updates 2"
+GRPO = (
+    f"--task grpo --grpo.reward {REWARDS}:always_a_signal --grpo.max_new_tokens 4 --grpo.updates 2"
+)
 SHORT = "--train.max_steps 6 --optim.lr 1e-4"
 
 
@@ -33,7 +35,9 @@ def base(tmp_path_factory, chats):
     return folder
 
 
-@pytest.mark.parametrize("flags", ["", "--data.stream", "--task kto", f"{GRPO} --grpo.group_size 2"])
+@pytest.mark.parametrize(
+    "flags", ["", "--data.stream", "--task kto", f"{GRPO} --grpo.group_size 2"]
+)
 def test_the_step_is_taken_again_in_smaller_parts(tmp_path, chats, base, flags):
     data = data_for(flags, tmp_path, chats) if "kto" in flags else chats
     flags = words(SHORT, flags, "--model.source", base)

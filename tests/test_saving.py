@@ -43,6 +43,12 @@ def test_a_slow_write_holds_the_weights_of_its_own_step(tmp_path, chats, room, l
 
 def test_a_write_that_fails_ends_the_run_before_the_next(tmp_path, chats):
     with patch("runs.store.torch_save", side_effect=OSError(5, "Input/output error")):
-        result = call(tiny_run(chats, tmp_path, "--train.max_steps 5000 --train.eval_every 0 --train.save_every 100"))
+        result = call(
+            tiny_run(
+                chats,
+                tmp_path,
+                "--train.max_steps 5000 --train.eval_every 0 --train.save_every 100",
+            )
+        )
     assert result.code == 1 and "Input/output error" in result.err
     assert saved_steps(tmp_path) == [] and metrics(tmp_path)[-1]["step"] < 200

@@ -1,5 +1,6 @@
 """The last checks before a run is under way, and its claim on the run folder."""
 
+from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
@@ -12,6 +13,7 @@ from config.logs import log
 from data.order.steps import Order
 from data.splits import Splits
 from data.statistics import cautions
+from data.tokens.served import with_system
 from model.build import ModelSpec
 from model.writers import AdapterWriter, ModelWriter
 from runs import resume
@@ -41,22 +43,29 @@ def claim_run(
         return False
     with run.ranks.reading("the model"):
         _check_start(args, model, data, plan, run)
-        if args.lora.rank:
-            writer: ModelWriter = AdapterWriter(model, run.path)
-        else:
-            writer = ModelWriter(model.config, model.vocabulary, model.source)
+        writer = _writer(model, run, record.source_fingerprint)
     check_disk(args.train, plan, run.checkpoints)
 
     summary, as_branch = overview(args, model, order, plan, run), run.is_new_branch
     if start and as_branch:
         summary["Branch"] = resume.describe_branch(record, start, order)
+    if record.commit:
+        summary["Model"] += f"\nat commit {record.commit}"
     notes = cautions(data) + doubts(args, data, plan)
-    run.claim(record, writer, {"summary": summary, "cautions": notes}, order.state_dict())
+    run.claim(record, writer, {"summary": summary}, order.state_dict())
     if start and not run.has_rolled_back:
-        resume.say_changes(record, start, data, as_branch)
+        resume.say_changes(record, args.given, start, data, as_branch)
     if not run.has_rolled_back:
         open_run(run, summary, data, notes)
     return True
+
+
+def _writer(model: ModelSpec, run: RunFolder, source: str | None) -> ModelWriter:
+    if system := (known := model.vocabulary).system:
+        known = replace(known, tokenizer=with_system(known.tokenizer, system, source))
+    if model.lora.rank:
+        return AdapterWriter(model, known, run.path)
+    return ModelWriter(model.config, known, model.source)
 
 
 def _record(
@@ -68,6 +77,12 @@ def _record(
     comparable = old and old.data_fingerprint["eval"] == examples["eval"]
     if old and run.is_new_branch and args.train.best_by == "score":
         comparable = comparable and all(old.settings[key] == settings[key] for key in SCORED_BY)
+    commit = model.source.files.commit if model.source else None
+    if old and old.settings["model.source"] == args.model.source:  # The run stays on its commit.
+        commit, settings["model.revision"] = (
+            commit or old.commit,
+            old.settings.get("model.revision"),
+        )
     held, sources = data.eval.rows[: None if data.is_held_out else 0], {}
     if data.stream:
         held = data.stream.held_out
@@ -89,6 +104,7 @@ def _record(
         shards=pack_rows(np.sort(data.stream.shards)) if data.stream else "",
         sample=data.stream.sample if data.stream else 0,
         origin=list(plan.origin),
+        commit=commit,
         architecture={key: getattr(model.config, key) for key in ARCHITECTURE},
     )
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from config.arguments import RunArguments
 from config.defaults import default_seq_len
 from config.errors import UserError
+from config.logs import log
 from data.examples import Examples
 from data.held_out import choose_held_out, choose_in_stream, keeping_earlier
 from data.records.corpus import Corpus
@@ -16,6 +17,7 @@ from data.records.schemas import RecordKind
 from data.splits import Splits, check_examples, find_corpora, load_examples
 from data.stream import open_stream
 from data.tokens.encoding import Encoder
+from data.tokens.served import stays_text, without_own_system
 from model.formats.source import ModelSource
 from model.vocabulary import Vocabulary, open_vocabulary
 from runs.folder import RunFolder
@@ -50,13 +52,17 @@ def load_data(
         data = replace(data, tokenizer=str(checkpoint.path))  # A run folder, such as a teacher's.
     vocabulary = open_vocabulary(data, source, corpus, chats)
     if start:  # What had to be learnt was decided when the run began.
-        vocabulary = replace(vocabulary, unused=())
+        own = without_own_system(vocabulary.tokenizer, start.run.source_fingerprint)
+        vocabulary = replace(vocabulary, tokenizer=own, unused=())
     earlier = run.earlier if run else None
     splits = load_splits(args, corpus, eval_corpus, vocabulary.tokenizer, seq_len, earlier)
     for member in splits.members:
         if not member.examples and (splits.weights or splits.stream):
             raise UserError(f"{member.name} gives no example to train on; leave it out")
-    return vocabulary, splits
+    if not stays_text(vocabulary.tokenizer, system := splits.train.tally.shared_system):
+        log.warning("the system prompt spells a special token, so it is not made the default")
+        return vocabulary, splits
+    return replace(vocabulary, system=system), splits
 
 
 def load_splits(

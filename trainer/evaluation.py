@@ -30,7 +30,8 @@ class Evaluator:
             args, task, model.config, model.vocabulary, data.evaluated, data.seq_len
         )
         if self.prompts:
-            how = SamplingArguments(temperature=TEMPERATURE, thinking=thinks(data.train))
+            system = data.train.tally.shared_system or args.data.system
+            how = SamplingArguments(system, temperature=TEMPERATURE, thinking=thinks(data.train))
             special = args.data.special_tokens_in_text
             self.generator = generator = Generator(model.config, model.vocabulary, how, special)
             self.ids = [generator.encode(Prompt.of(OPTION, text)) for text in self.prompts]

@@ -16,7 +16,7 @@ from data.examples import Examples
 from data.records.corpus import Corpus
 from data.records.schemas import RecordKind
 from data.splits import find_corpora, load_examples
-from data.statistics import losses_to_length
+from data.statistics import lost_records
 from model.formats.source import ModelSource
 from model.generation.decoding import TokenSource
 from model.generation.generator import Generator
@@ -39,6 +39,7 @@ def open_generator(
     source = open_source(args.model)
     source.require_head(reward=False)
     vocabulary = trained_vocabulary(args.data, source, raw)
+    own = replace(own, system=args.data.system) if own.system is None else own
     generator = Generator(source.config, vocabulary, own, args.data.special_tokens_in_text)
 
     def load(slots: int = 32) -> TokenSource:
@@ -79,7 +80,7 @@ def open_examples(
         examples = examples.spread(args.train.eval_examples)
     if not len(examples):
         raise UserError("--data.eval is missing, and nothing of --data.train is held out")
-    for note in losses_to_length(examples, "eval data"):
+    for note in lost_records(examples, "eval data"):
         log.warning("%s", note)
     return examples, vocabulary, seq_len
 

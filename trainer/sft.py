@@ -31,7 +31,7 @@ from parallel.runner import ModelRunner, compile_model
 from runs.checkpoint import Checkpoint
 from runs.metrics import Metrics
 from runs.optimizer_state import PLAIN_FILE, read_moments, set_moments
-from runs.sinks import Sink, Sinks
+from runs.sinks.base import Sink, Sinks
 from runs.snapshot import Snapshot
 from runs.sources import open_folder, open_source
 from runs.state import TrainState
@@ -108,6 +108,7 @@ class SFTrainer:
                 numbers.count_step(state, line, outcome.skipped, args.max_bad_steps)
                 if self.finished or unfreezing:
                     state.change_course()
+                self.sinks.settle(state.settled_step)
                 is_best = state.best_shortfall(args.best_by) != best_before
                 if leaving or unfreezing or is_best or outcome.overdue or self.save_is_due(epoch):
                     self.save_if_sound(line, or_fail=leaving or unfreezing)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
+from config.errors import CALLER
 from config.launchers import under_launcher
 from config.process import leaving
 
@@ -97,7 +98,7 @@ def _launchers() -> list[tuple[int, int | None]]:
     A signal ends the `deepspeed` command alone, and it tells nobody. The only trace is that its
     child, the launcher of this node, has another parent.
     """
-    if not under_launcher():
+    if not (under_launcher() or CALLER in os.environ):
         return []
     chain: list[tuple[int, int | None]] = [(os.getpid(), os.getppid())]
     with suppress(psutil.Error):

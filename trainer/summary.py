@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import suppress
+from textwrap import shorten
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from data.order.steps import Order
 from data.splits import Splits, named_parts
 from data.statistics import account, describe, describe_mixture, describe_training
 from model.build import ModelSpec
+from runs.endings import Ending
 from runs.folder import RunFolder
-from runs.metrics import DISCARDED_FILE, METRICS_FILE, read_metrics
+from runs.metrics import DISCARDED_FILE, read_metrics
 from trainer.planning.plan import Plan
 from trainer.sft import SFTrainer
 from trainer.signals import Stop
@@ -29,12 +31,14 @@ def overview(
     left = steps - (start.state.step if start else 0)
     epochs = plan.origin[1] + (steps - plan.origin[0]) / plan.steps_per_epoch
     cool_down = f", a cool-down of {decay:,} steps" if (decay := plan.rates.decay_steps) else ""
+    system = model.vocabulary.system
     total, trained = plan.estimate.parameters, plan.estimate.trained
     return {
         "Model": f"{args.model.source or 'new'}: {total:,} parameters, {trained / total:.1%} "
         f"trainable (width {config.dim}, {config.n_layers} layers, {config.vocab_size:,} tokens)",
         "Train": f"{describe_training(data)}; seq_len {data.seq_len}",
         **({"Mixture": mix} if (mix := describe_mixture(order, left)) else {}),
+        **({"System": f"{system[:200]!r}, saved as the default"} if system else {}),
         "Eval": describe(data.evaluated) if len(data.eval) else "none",
         "Steps": f"{steps:,}, each on {args.train.batch_size} examples "
         f"(epochs: {epochs:.3g}); "
@@ -80,6 +84,7 @@ def open_run(run: RunFolder, summary: dict[str, str], data: Splits, notes: list[
         log.info("%s", line)
     for note in notes:
         log.warning("%s", note)
+    run.note()  # With those warnings.
     if start := run.checkpoints.start:
         log.info("Resuming from %s", near(start.path))
     elif run.logged_step:
@@ -95,24 +100,19 @@ def close_run(run: RunFolder, trainer: SFTrainer, stop: Stop | None, verb: str) 
         how = "" if stop else " without that option"
         onward = f" Repeat the command{how} to go on." if latest and latest.resumable else ""
         log.info("Stopped at step %d: %s.%s", state.step, reason, onward)
+        run.note(ending=Ending("interrupted" if stop else "paused", reason)._asdict())
         return
-    run.note(finished=True)
-    for event in run.rollbacks:
-        log.warning("it was rolled back: %s", event)
-    if state.left_out_steps:
-        where = near(run.path / METRICS_FILE)
-        log.warning("%d steps were left out; %s names their records", state.left_out_steps, where)
-    if state.skipped_steps:
-        log.warning("%d of %d updates were skipped", state.skipped_steps, state.step)
+    ending, said = Ending("finished"), f"Finished at step {state.step}."
+    if state.step < (steps := trainer.plan.rates.steps):
+        why = f"{state.stale_evals} evaluations in a row gave no new best (--train.early_stopping)"
+        ending, said = (
+            Ending("stopped early", why),
+            f"{said[:-1]} of {steps}, stopped early: {why}.",
+        )
+    _say_result(run, trainer, said)
+    run.note(finished=True, ending=ending._asdict())
     if not (best := run.checkpoints.best):
-        log.info("Finished at step %d. No checkpoint was saved.", state.step)
         return
-    by = best.run.best_by
-    now, start = getattr(best.state, f"eval_{by}"), getattr(state, f"start_eval_{by}")
-    measured = "" if None in (now, start) else f", eval {by} {now:.4f} from {start:.4f}"
-    log.info("Finished at step %d. Best checkpoint: %s%s", state.step, near(best.path), measured)
-    if measured and (now >= start if by == "loss" else now <= start):
-        log.warning("no checkpoint beat the start: the model was at least as good before training")
     for line in read_metrics(run.path) if run.ranks.is_first else []:
         for sample in line.get("samples", []) if line["step"] == best.state.step else []:
             log.info("Its sample for the prompt %r:", sample["prompt"])
@@ -124,3 +124,26 @@ def close_run(run: RunFolder, trainer: SFTrainer, stop: Stop | None, verb: str) 
     elif model.vocabulary.chats:
         name, rest = "chat", ""
     log.info("Next: %s %s --model.source %s%s", verb, name, shlex.quote(near(run.path)), rest)
+
+
+def _say_result(run: RunFolder, trainer: SFTrainer, said: str) -> None:
+    state, best, by = trainer.state, run.checkpoints.best, trainer.args.best_by
+    start, final = getattr(state, f"start_eval_{by}"), getattr(state, f"eval_{by}")
+    now, earlier = best and getattr(best.state, f"eval_{by}"), list(run.warnings.said)
+    if not best:
+        log.info("%s No checkpoint was saved.", said)
+    else:
+        measured = "" if None in (now, start) else f", best eval {by} {now:.4f} from {start:.4f}"
+        log.info("%s Best checkpoint: %s%s", said, near(best.path), measured)
+    if final is not None:
+        log.info("Final eval %s %.4f", by, final)
+    if None not in (now, start) and (now >= start if by == "loss" else now <= start):
+        log.warning("no checkpoint beat the start: the model was at least as good before training")
+    if state.skipped_steps:
+        log.warning("%d of %d updates were skipped", state.skipped_steps, state.step)
+    if state.left_out_steps:
+        log.warning("%d steps were left out; the report names their records", state.left_out_steps)
+    for event in run.rollbacks:
+        log.info("Rolled back: %s", event)
+    for message in earlier:
+        log.info("Warned earlier: %s", shorten(message.partition("\n")[0].rstrip(":"), 160))

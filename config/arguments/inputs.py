@@ -103,8 +103,14 @@ class DataArguments:
     )
     text_field: str | None = judged(None, "The column that holds running text.")
     prompt_field: str | None = judged(None, "The column that holds the prompt.")
+    prompt_format: str | None = judged(
+        None, "A prompt built from columns, as '{Product}: {Message}'. \\n is a line break."
+    )
     response_field: str | None = judged(None, "The column that holds the response.")
     messages_field: str | None = judged(None, "The column that holds a list of messages.")
     system_field: str | None = judged(None, "The column that holds the system prompt.")
+    system: str | None = judged(None, "A system prompt for the records that have none.")
     reasoning_field: str | None = judged(None, "The column, or reply's key, with the reasoning.")
     ignore_fields: list[str] | None = judged(None, "Columns and messages' keys to pass over.")
+    sheet: str | None = judged(None, "Which sheet of a workbook to read, if several are filled.")
+    skip_invalid: bool = free(False, "Count bad records, such as blank replies, and go on.")

@@ -57,6 +57,7 @@ class TrainArguments:
     best_by: Literal["loss", "score"] = option(
         "loss", "What the best checkpoint and early stopping follow; always score under GRPO."
     )
+    report_to: list[str] | None = free(None, "Trackers to send the metrics to: wandb, mlflow.")
     save: Literal["all", "model", "none"] = free(
         "all", "What checkpoints hold. model is smaller but cannot be resumed; none saves nothing."
     )

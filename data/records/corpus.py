@@ -16,12 +16,12 @@ from data.files.remote import File
 from data.files.stamps import parts_of, version_of
 from data.files.text import Bookmark, read_blocks
 from data.records.controls import refuse_ignored_controls
-from data.records.fields import Mark, Row, read_rows
+from data.records.fields import Invalid, Mark, Row, read_rows
 from data.records.messages import Conversation
 from data.records.pairs import Replies, is_pair
 from data.records.prompts import Question, question_in, read_lines
 from data.records.readers import is_running_text
-from data.records.rows import Columns
+from data.records.rows import Columns, format_prompt
 from data.records.schemas import CHATS_OR_TEXT, PROMPTS, RecordKind
 from data.records.sources import Source
 from data.records.token_ids import TokenIds
@@ -43,13 +43,21 @@ class Piece:
 
 @dataclass
 class Item:
-    content: Piece | TokenIds | Conversation | Replies | Question
+    content: Piece | TokenIds | Conversation | Replies | Question | Invalid
     file: int
     where: str
     digest: int | None  # Of the record's content. A text file has no records, so none.
     characters: int
     marks: set[Mark]
     question: str = ""  # As JSON, where replies are to be scored.
+
+    @property
+    def system(self) -> str | None:
+        """The system prompt of a chat, which may be empty."""
+        chat = self.content.sides[0] if isinstance(self.content, Replies) else self.content
+        if not isinstance(chat, Conversation | Question):
+            return None
+        return chat.messages[0]["content"] if chat.messages[0]["role"] == "system" else ""
 
     @property
     def is_text(self) -> bool:
@@ -70,6 +78,7 @@ class Corpus:
     is_mixture: bool = False  # Then `max_records` is for each source.
     is_stream: bool = False
     keeps_questions: bool = False
+    skips_invalid: bool = False
 
     @cached_property
     def files(self) -> list[File]:
@@ -104,10 +113,12 @@ class Corpus:
     def read(self, index: int, mark: Bookmark | None = None) -> Generator[Item]:
         file, mark = self.files[index], mark or Bookmark()
         if not is_running_text(file):
-            for items in read_rows(
-                file, self.columns.ignored, partial(_items_of, self, index), mark
-            ):
-                yield from items
+            how = self.columns.ignored, self.columns.sheet, partial(_items_of, self, index)
+            for found in read_rows(file, *how, mark):
+                if isinstance(found, Invalid):
+                    yield Item(found, index, str(file), 0, 1, set())
+                else:
+                    yield from found
             return
         if self.kind is PROMPTS:
             for where, line in islice(read_lines(file), mark.records, None):
@@ -131,7 +142,8 @@ class Corpus:
             firsts = (numbers[0] for numbers in self.file_numbers[:MOST_OPENED])
             near = (n for n, file in enumerate(self.files[:MOST_OPENED]) if isinstance(file, Path))
             files = sorted({*firsts, *near})
-        return [item for index in files for item in islice(self.read(index), 1)]
+        sound = ((i for i in self.read(n) if not isinstance(i.content, Invalid)) for n in files)
+        return [item for items in sound for item in islice(items, 1)]
 
     def has_chats(self) -> bool:
         return any(not isinstance(item.content, Piece | TokenIds) for item in self.openings)
@@ -140,8 +152,10 @@ class Corpus:
         return all(item.is_text for item in self.openings)
 
     def starts_with_pair(self) -> bool:
-        pairs = read_rows(self.files[0], self.columns.ignored, lambda row, _: is_pair(row))
-        return not (self.columns.shape or is_running_text(self.files[0])) and next(pairs, False)
+        file, named = self.files[0], self.columns
+        found = read_rows(file, named.ignored, named.sheet, lambda row, _: is_pair(row))
+        pairs = (is_one for is_one in found if isinstance(is_one, bool))
+        return not (named.shape or is_running_text(file)) and next(pairs, False)
 
     @cached_property
     def content_hash(self) -> str:
@@ -164,7 +178,7 @@ class Corpus:
 
 
 def _items_of(corpus: Corpus, file: int, row: Row, where: str) -> Iterable[Item]:
-    content = corpus.kind.read(row, corpus.columns)
+    content = corpus.kind.read(format_prompt(row, corpus.columns), corpus.columns)
     refuse_ignored_controls(row, not isinstance(content, str | Question), corpus.for_training)
     if isinstance(content, TokenIds):
         digest = xxhash.xxh3_64_intdigest(content.ids.tobytes())

@@ -35,6 +35,7 @@ class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] | None
     trained: list[int]  # The indices of the replies that are scored.
+    cut_short: bool = False  # The last reply does not end.
 
 
 def structured(value: Any, name: str) -> Any:

@@ -8,14 +8,33 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from config.errors import UserError
+from config.logs import log
 from data.files.remote import File
 from data.files.text import read_blocks
 from data.records.controls import LABELS
-from data.records.fields import Row, as_text, as_truth, is_blank, plain_name, read_rows
+from data.records.fields import (
+    Invalid,
+    Row,
+    as_text,
+    as_truth,
+    bad_records,
+    is_blank,
+    plain_name,
+    read_rows,
+    refuse_bad_records,
+)
 from data.records.messages import Conversation, Message, read_tools, read_turns
 from data.records.pairs import Replies, is_pair, read_pair
 from data.records.readers import FORMATS, format_of, is_running_text
-from data.records.rows import MESSAGES, PROMPTS, RESPONSES, Columns, prompt_turns, with_system
+from data.records.rows import (
+    MESSAGES,
+    PROMPTS,
+    RESPONSES,
+    Columns,
+    format_prompt,
+    prompt_turns,
+    with_system,
+)
 
 ANSWERS = ("answer", *RESPONSES, "solution", "ground_truth", "target", "chosen")
 
@@ -51,18 +70,22 @@ class Prompt(NamedTuple):
         return cls(where, Question.of(text).messages)
 
 
-def read_prompts(name: str, named: Columns) -> list[Prompt]:
+def read_prompts(name: str, named: Columns, skip_invalid: bool = False) -> list[Prompt]:
     path = Path(name).expanduser()
     if not path.is_file() or not format_of(path):
         raise UserError(f"--prompts {name} must be a file that ends in {', '.join(FORMATS)}")
-    found = read_rows(
-        path, named.ignored, lambda row, where: Prompt(where, *read_question(row, named)[:2])
-    )
-    if not (
-        prompts := list(starmap(Prompt.of, read_lines(path)) if is_running_text(path) else found)
-    ):
+
+    def prompt(row: Row, where: str) -> Prompt:
+        return Prompt(where, *read_question(format_prompt(row, named), named)[:2])
+
+    rows = read_rows(path, named.ignored, named.sheet, prompt)
+    found = list(starmap(Prompt.of, read_lines(path)) if is_running_text(path) else rows)
+    if bad := [each.message for each in found if isinstance(each, Invalid)]:
+        refuse_bad_records(0 if skip_invalid else len(bad), bad)
+        log.warning("skipped %s", bad_records(len(bad), bad))
+    if not found:
         raise UserError(f"--prompts {name} is empty")
-    return prompts
+    return [each for each in found if isinstance(each, Prompt)]
 
 
 def read_lines(path: File) -> Iterator[tuple[str, str]]:

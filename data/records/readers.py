@@ -5,12 +5,13 @@ import json
 import re
 from collections.abc import Iterator
 from io import TextIOWrapper
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
+from more_itertools import ilen
 
 from config.errors import UserError, first_line
 from config.files import without_repeats
@@ -23,9 +24,11 @@ from data.files.text import (
     open_bytes,
     read_blocks,
 )
+from data.files.workbook import sheet_rows
 
 TEXT, JSON, TABLES = (".txt", ".md"), (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
-FORMATS = (*TEXT, *JSON, *TABLES, ".parquet")
+WORKBOOK = ".xlsx"
+FORMATS = (*TEXT, *JSON, *TABLES, WORKBOOK, ".parquet")
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_NESTING = 64
 
@@ -33,6 +36,7 @@ MAX_NESTING = 64
 class Record(NamedTuple):
     where: str  # "FILE, line N"
     columns: list[tuple[str, Any]]
+    fault: str = ""  # Of a record that cannot be read, where the next one can.
 
 
 class Spelled(float):
@@ -60,10 +64,12 @@ def is_arrow_folder(path: Path) -> bool:
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
-def read_records(path: File, mark: Bookmark | None = None) -> Iterator[Record]:
+def read_records(
+    path: File, mark: Bookmark | None = None, sheet: str | None = None
+) -> Iterator[Record]:
     kind, mark = None if path.is_dir() else format_of(path), mark or Bookmark()
     read = _json_records if kind in JSON else _table_records if kind in TABLES else _arrow_records
-    for record in read(path, mark):
+    for record in _sheet_records(path, mark, sheet) if kind == WORKBOOK else read(path, mark):
         mark.records += 1
         yield record
 
@@ -74,10 +80,12 @@ def _arrow_folder(path: File) -> Any:
     return load_from_disk(path)
 
 
-def share_read(path: File, mark: Bookmark) -> float:
+def share_read(path: File, mark: Bookmark, sheet: str | None) -> float:
     """About how much of a file lies before the mark."""
     if path.is_dir():
         return mark.records / len(_arrow_folder(path))
+    if format_of(path) == WORKBOOK:
+        return mark.records / ilen(read_records(path, None, sheet))
     if format_of(path) != ".parquet":
         return mark.characters / estimate_characters(path)
     with path.open("rb") as file:
@@ -101,16 +109,23 @@ def _json_records(path: File, mark: Bookmark) -> Iterator[Record]:
         text, start = "".join(parts), 0
         return bool(size)
 
+    def next_line_with_record() -> int:
+        while (found := text.find("\n{", start)) < 0 and len(text) - start < MAX_RECORD_CHARS:
+            if not read_more():
+                return len(text)
+        return found + 1
+
     while start < len(text) or read_more():
-        where, value = f"{path}, line {mark.line}", None
+        where, value, fault = f"{path}, line {mark.line}", None, ""
         end = gap.match(text, start).end()  # type: ignore[union-attr]
         if end == start and text[start] == ("]" if mark.in_array else "["):
             end, mark.in_array = start + 1, not mark.in_array
         elif end == start:
-            if text[start] != "{":
-                found = text[start : start + 40].partition("\n")[0]
-                raise UserError(f"{where} must start a JSON object, with {{, but has: {found}")
             try:
+                if text[start] != "{":
+                    found = text[start : start + 40].partition("\n")[0]
+                    fault = f"{where} must start a JSON object, with {{, but has: {found}"
+                    raise json.JSONDecodeError("", text, start)
                 value, end = decoder.raw_decode(text, start)
             except json.JSONDecodeError as error:
                 # No JSON token spans lines, so a fault before the last line break is real.
@@ -118,7 +133,9 @@ def _json_records(path: File, mark: Bookmark) -> Iterator[Record]:
                     _check_size(where, len(text) - start)
                     if read_more():
                         continue
-                raise UserError(f"{where} starts a record that is bad JSON: {error.msg}") from error
+                fault = fault or f"{where} starts a record that is bad JSON: {error.msg}"
+                if mark.in_array or not (end := next_line_with_record()):
+                    raise UserError(fault) from error
             except UserError as error:
                 raise UserError(f"{where}: {error}") from error
             except (RecursionError, ValueError) as error:
@@ -128,8 +145,8 @@ def _json_records(path: File, mark: Bookmark) -> Iterator[Record]:
             _check_size(where, end - start)
         mark.line += text.count("\n", start, end)
         mark.characters, start = mark.characters + end - start, end
-        if value is not None:
-            yield Record(where, list(value.items()))
+        if value is not None or fault:
+            yield Record(where, list((value or {}).items()), fault)
     if mark.in_array:
         raise UserError(
             f"{path}, line {mark.line}: the array has no closing ]; is the file cut short?"
@@ -147,9 +164,12 @@ def _table_records(path: File, mark: Bookmark) -> Iterator[Record]:
     with open_bytes(path) as stream:
         file = TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
         lines = enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1)
-        header_line, first = next(((n, t) for n, t in lines if t.strip(' \t\n,;|"')), (0, ""))
-        _check_size(f"{path}, line {header_line}", len(checked(first, path, header_line)))
+        filled = ((number, text) for number, text in lines if text.strip(' \t\n,;|"'))
+        header_line, first = next(filled, (0, ""))
         separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
+        if said := re.fullmatch(r'(?i)"?sep=(.)"?[,;\s]*', first):  # As Excel reads and writes.
+            separators, (header_line, first) = said[1], next(filled, (0, ""))
+        _check_size(f"{path}, line {header_line}", len(checked(first, path, header_line)))
         separator = max(separators, key=lambda s: len(next(csv.reader([first], delimiter=s))))
         # A header typed as "a, b" shows that a space belongs to the separator, not to the text.
         spaced = 0 < first.count(separator) == first.count(f"{separator} ")
@@ -169,9 +189,9 @@ def _table_records(path: File, mark: Bookmark) -> Iterator[Record]:
                 header.pop()
             line, taken[:] = header_line + rows.line_num, []
             for number, row in enumerate(rows):
-                where = f"{path}, line {line}"
+                where, fault = f"{path}, line {line}", ""
                 if any(cell.strip() for cell in row[len(header) :]):
-                    raise UserError(
+                    fault = (
                         f"{where} has {len(row)} cells, but the header on line {header_line} has "
                         f"{len(header)}. If that line is a title, remove it; if not, put quotes "
                         f"around each cell that holds a {separator!r}"
@@ -181,7 +201,7 @@ def _table_records(path: File, mark: Bookmark) -> Iterator[Record]:
                 row += [""] * (len(header) - len(row))
                 if number >= mark.records:
                     mark.characters += sum(map(len, taken))
-                    yield Record(where, list(zip(header, row, strict=False)))
+                    yield Record(where, list(zip(header, row, strict=False)), fault)
                 line, found, taken[:] = header_line + rows.line_num, True, []
         except csv.Error as error:
             raise UserError(f"{path}, line {line} has broken quotes or is huge: {error}") from error
@@ -199,6 +219,13 @@ def _refuse_merged_rows(where: str, lines: list[str], cells: int) -> None:
             'like a row. If they are rows, put that cell in quotes and write its own as ""; '
             "if not, save the table with commas"
         )
+
+
+def _sheet_records(path: File, mark: Bookmark, sheet: str | None) -> Iterator[Record]:
+    rows = sheet_rows(path, sheet)
+    _, header = next(rows, (0, []))
+    for number, cells in islice(rows, mark.records, None):
+        yield Record(f"{path}, row {number}", list(zip_longest(header, cells, fillvalue="")))
 
 
 def _arrow_records(path: File, mark: Bookmark) -> Iterator[Record]:

@@ -16,6 +16,10 @@ PROMPTS = ("prompt", "question", "instruction", "query")
 RESPONSES = ("completion", "response", "answer", "output")
 CONTEXTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt", "system_message")
+GENERATED = {"record", "prompt", "reply", "cut_short"}  # As the generate verb writes them.
+FORMATTED = "(prompt)"
+ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t"}
+SLOT = re.compile("|".join([*map(re.escape, ESCAPES), r"\{([^{}]+)\}"]))
 LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
 NAMES_A_ROLE = re.compile(
     rf"""["'](role|from)["']\s*:\s*["']({"|".join(messages.ROLES)})["']""", re.I
@@ -42,10 +46,18 @@ class Columns:
     system: str | None = None
     reasoning: str | None = None
     ignored: tuple[str, ...] = ()
+    prompt_format: str | None = None  # Then the prompt's column is one that this fills.
+    default_system: str | None = None
+    sheet: str | None = None
 
     @classmethod
     def named_in(cls, args: DataArguments) -> "Columns":
-        names = (args.text_field, args.messages_field, args.prompt_field, args.response_field)
+        if args.prompt_format and (args.prompt_field or args.text_field or args.messages_field):
+            raise UserError("--data.prompt_format makes the prompt; name no other column for it")
+        if args.prompt_format and not any(found[1] for found in SLOT.finditer(args.prompt_format)):
+            raise UserError("--data.prompt_format names no column; write one as {Message}")
+        prompt = FORMATTED if args.prompt_format else args.prompt_field
+        names = (args.text_field, args.messages_field, prompt, args.response_field)
         if sum(map(bool, (*names[:2], any(names[2:])))) > 1:
             raise UserError(
                 "give only one of --data.text_field, --data.messages_field, "
@@ -55,7 +67,8 @@ class Columns:
             name and plain_name(name) for name in (*names, args.system_field, args.reasoning_field)
         )
         ignored = tuple(sorted(map(plain_name, args.ignore_fields or [])))
-        return cls(text, messages, prompt, response, system, reasoning, ignored)
+        more = args.prompt_format, args.system, args.sheet
+        return cls(text, messages, prompt, response, system, reasoning, ignored, *more)
 
     @property
     def shape(self) -> dict[str, str]:
@@ -64,9 +77,33 @@ class Columns:
         return {kind: name for kind in kinds if (name := getattr(self, kind))}
 
 
+def format_prompt(row: Row, named: Columns) -> Row:
+    """In one pass over the format, so a cell's own braces stay as they are."""
+    if not named.prompt_format:
+        return row
+    cells = []
+
+    def filled(slot: re.Match[str]) -> str:
+        if not slot[1]:
+            return ESCAPES[slot[0]]
+        if (name := plain_name(slot[1])) not in row:
+            columns = ", ".join(repr(name[:40]) for name in row.header[:30])
+            raise UserError(f"--data.prompt_format has {slot[0]}, but the columns are {columns}")
+        cells.append(as_text(row.take(name), name))
+        return cells[-1]
+
+    row.values[FORMATTED], row.header = (
+        SLOT.sub(filled, named.prompt_format),
+        (*row.header, FORMATTED),
+    )
+    if all(map(is_blank, cells)):
+        raise UserError("every column of --data.prompt_format is empty")
+    return row
+
+
 def unpack_messages(row: Row, name: str) -> None:
     """Read a prompt or a reply as messages if it is their JSON, or their Python spelling."""
-    text = row.values.get(name)
+    text = None if name == FORMATTED else row.values.get(name)
     if not (isinstance(text, str) and LIKE_MESSAGES.match(text) and NAMES_A_ROLE.search(text)):
         return
     try:
@@ -88,7 +125,8 @@ def prompt_turns(
     unpack_messages(row, column)
     prompt = row.take(column)
     if not isinstance(prompt, list):
-        extras = [] if alone else [name for name in CONTEXTS if name not in (column, *spoken_for)]
+        contexts = () if alone or column == FORMATTED else CONTEXTS
+        extras = [name for name in contexts if name not in (column, *spoken_for)]
         parts = [as_text(row.take(name), name) for name in (column, *extras)]
         if all(map(is_blank, parts)):
             raise UserError(f"{column} is empty; fill it in, or remove the record")
@@ -124,6 +162,8 @@ def with_system(row: Row, turns: list[Message], named: Columns) -> list[Message]
         there = [turn | {"weight": 1} for turn in turns[:1]]
         if not is_blank(system["content"]) and system not in there:
             turns = [system, *turns]
+    if named.default_system and turns and turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": named.default_system, "weight": 1}, *turns]
     return turns
 
 

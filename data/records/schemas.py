@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from config.errors import UserError
 from data.records import rows
-from data.records.fields import Note, Row, as_text, plain_name
+from data.records.fields import Note, Row, as_text, as_truth, plain_name
 from data.records.messages import Conversation, build_conversation, read_turns, take_reasoning
 from data.records.pairs import Replies, is_pair, read_pair
 from data.records.prompts import Question, read_question
@@ -45,6 +45,9 @@ def read_chat_or_text(row: Row, named: Columns) -> str | TokenIds | Conversation
     if "reasoning_content" not in last and (thought := take_reasoning(row, named.reasoning)):
         last["reasoning_content"] = thought
     row.values |= shape
+    if found.response == "reply" and as_truth(row.take("cut_short")):
+        chat.cut_short = True
+        row.note(Note.CUT_SHORT)
     if last is not chat.messages[-1]:
         row.note(Note.UNANSWERED)
     if len(chat.trained) < sum(message["role"] == "assistant" for message in chat.messages):
@@ -60,7 +63,8 @@ PROMPTS = RecordKind("prompts", read_question)
 @lru_cache(maxsize=1024)
 def recognise(header: tuple[str, ...], named: Columns) -> Columns:
     names = set(map(plain_name, header)) - set(named.ignored)
-    found = f"the columns are {', '.join(repr(name[:40]) for name in header[:30])}"
+    shown = (repr(name[:40]) for name in header[:30] if name != rows.FORMATTED)
+    found = f"the columns are {', '.join(shown)}"
 
     def among(kind: str, usual: tuple[str, ...]) -> list[str]:
         chosen = named.shape.get(kind)
@@ -70,14 +74,20 @@ def recognise(header: tuple[str, ...], named: Columns) -> Columns:
         return [chosen] if chosen else [n for n in usual if n in names and n not in spoken_for]
 
     prompts = among("prompt", rows.PROMPTS) or among("prompt", ("input",))
-    responses = among("response", RESPONSES)
+    usual = ("reply",) if names >= rows.GENERATED else RESPONSES
+    responses = among("response", usual) or among("response", ("reply",))
     shapes = [Columns(text=name) for name in among("text", ("text",))]
     shapes += [Columns(messages=name) for name in among("messages", MESSAGES)]
     shapes += [Columns(prompt=p, response=r) for p in prompts for r in responses if p != r]
     shapes = [shape for shape in shapes if named.shape.keys() <= shape.shape.keys()]
+    if len(shapes) > 1 and usual == RESPONSES and not named.response:
+        shapes = [shape for shape in shapes if shape.response != "reply"]
+    if not shapes and named.prompt:
+        raise UserError(f"{found}; name the reply's with --data.response_field")
     if not shapes:
         raise UserError(
-            f"{found}, which is no known shape. Name the columns with {FIELD_OPTIONS}. "
+            f"{found}, which is no known shape. Name the columns with {FIELD_OPTIONS}; "
+            "--data.prompt_format joins several into a prompt. "
             "In a table, the first line must be the header, with no title above it"
         )
     if len(shapes) > 1:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import xxhash
 
@@ -20,8 +20,10 @@ from data.files.hub import downloaded, fetch, files_by_split, remote_files
 from data.files.remote import File, find_urls
 from data.files.stamps import size_of
 from data.model_hub import HUB_NAME
-from data.records.readers import FORMATS, format_of, is_arrow_folder, is_running_text
+from data.records.readers import FORMATS, WORKBOOK, format_of, is_arrow_folder, is_running_text
 
+F = TypeVar("F", bound=File)
+ABOUT = ("readme", "license", "dataset_info")
 PYTHON_REFERENCE = "python-reference"
 TRAIN_SPLITS = ("train", "training")
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "testing")
@@ -139,9 +141,9 @@ def _folder(folder: Path, selection: Selection) -> Source:
     if reason := _no_data(folder):
         raise UserError(f"--data.{selection.role} {folder} is {reason}, not data")
 
-    found = dict(sorted(_walk(folder)))
+    found = _without_spare_workbooks(dict(sorted(_walk(folder))))
     if not all(is_running_text(file) for file, reason in found.items() if not reason):
-        about = (f for f in found if f.stem.lower() in ("readme", "license", "dataset_info"))
+        about = (f for f in found if f.stem.lower() in ABOUT)
         found |= dict.fromkeys(about, "describes the data")
     return _by_split(str(folder), folder, found, selection)
 
@@ -151,7 +153,7 @@ def _matches(pattern: str, paths: list[Path], selection: Selection) -> Source:
     for path in (path for path in paths if path.is_file() or is_arrow_folder(path)):
         unnamed = (folder for folder in path.parents if not pattern.startswith(f"{folder}/"))
         found[path] = "in a run folder" if any(map(is_run_folder, unnamed)) else _no_data(path)
-    if all(found.values()):
+    if all((found := _without_spare_workbooks(found)).values()):
         raise UserError(f"--data.{selection.role} {pattern} names no data file")
     root = Path(os.path.commonpath([path.parent for path in found]))
     tests = [path for path in found if split_of(path.relative_to(root)) in EVAL_SPLITS]
@@ -163,6 +165,14 @@ def _matches(pattern: str, paths: list[Path], selection: Selection) -> Source:
         return _by_split(pattern, root, found, selection)
     files = [path for path, reason in found.items() if not reason]
     return Source(pattern, files, {path: reason for path, reason in found.items() if reason})
+
+
+def _without_spare_workbooks(found: dict[F, str]) -> dict[F, str]:
+    """Beside other data, a workbook is more likely its origin, or notes on it."""
+    usable = [file for file, reason in found.items() if not reason]
+    books = [file for file in usable if format_of(file) == WORKBOOK]
+    others = [f for f in usable if f not in books and Path(f.name).stem.lower() not in ABOUT]
+    return found | dict.fromkeys(books if others else (), "a workbook beside other data")
 
 
 def _by_split(name: str, root: Path, found: dict[Path, str], selection: Selection) -> Source:
@@ -206,7 +216,9 @@ def _walk(folder: Path) -> Iterator[tuple[Path, str]]:
 
 def _no_data(path: Path) -> str:
     if not path.is_dir():
-        return "" if path.is_file() and format_of(path) else "no data format"
+        return (
+            "" if path.is_file() and format_of(path) and path.name[:2] != "~$" else "no data format"
+        )
     if is_run_folder(path):
         return "a run folder"
     if any(path.glob("*.safetensors")) or any(path.glob("consolidated.*.pth")):
@@ -218,7 +230,7 @@ def _urls(name: str, selection: Selection) -> Source:
     if selection.split:
         raise UserError(f"{name} is a URL, so it has no split {selection.split}")
     found = {file: "" if format_of(file) else "no data format" for file in find_urls(name)}
-    if all(found.values()):
+    if all((found := _without_spare_workbooks(found)).values()):
         raise UserError(
             f"--data.{selection.role} {name} names no file that ends in one of "
             f"{', '.join(FORMATS)}; for a folder's files, end it in /*"

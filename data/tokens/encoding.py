@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from config.errors import UserError
 from data.records.corpus import Item, Piece
-from data.records.fields import NOTED, Mark, Note
+from data.records.fields import NOTED, Invalid, Mark, Note
 from data.records.messages import Conversation, Message
 from data.records.pairs import Replies
 from data.records.prompts import Question
@@ -20,6 +20,7 @@ from data.tokens.codec import Codec, Ids
 class Encoded(NamedTuple):
     sequences: list[list[Ids]]  # Of a conversation: as `chats.Segments`. Of a piece: one of one.
     marks: set[Mark]
+    fault: str = ""  # Of a bad record.
 
 
 class Encoder:
@@ -35,6 +36,8 @@ class Encoder:
 
     def encode(self, item: Item) -> Encoded:
         marks: set[Mark] = set()
+        if isinstance(item.content, Invalid):
+            return Encoded([], marks, item.content.message)
         if isinstance(item.content, Piece):
             return Encoded([[self._encode_piece(item.content, marks)]], marks)
         try:
@@ -47,8 +50,11 @@ class Encoder:
                 return Encoded([self.encode_side(s, marks) for s in item.content.sides], marks)
             written = self.chats.write(item.content, marks)
         except UserError as error:
-            raise UserError(f"{item.where}: {error}") from error
-        return Encoded([self.codec.encode(texts, ["", *texts[:-1]]) for texts in written], marks)
+            return Encoded([], set(), f"{item.where}: {error}")
+        sequences = [self.codec.encode(texts, ["", *texts[:-1]]) for texts in written]
+        if item.content.cut_short and sequences:
+            sequences[-1][-2] = sequences[-1][-2][:-1]
+        return Encoded(sequences, marks)
 
     def text_prompt(self, text: str) -> list[int]:
         return self._encode_piece(Piece(text, "", last=False), set()).tolist() or [self.codec.eos]

@@ -59,7 +59,11 @@ def fit_to_length(
     """
     carried, opens, counts, marked = np.array(unfinished, np.int32), True, tally.totals, set[Mark]()
     limit = limit and limit + counts["records"]
-    for item, (sequences, marks) in encoded:
+    for item, (sequences, marks, fault) in encoded:
+        if fault:
+            tally.add_invalid(fault)
+            continue
+        tally.add_systems([item.system])
         place = "" if item.digest is None else item.where.rpartition(", ")[2]
         tally.add((item.marks | marks) - marked, item.file, place)
         rejected_at, label = 0, None

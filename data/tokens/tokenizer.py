@@ -15,6 +15,7 @@ from config.logs import log
 from data.files.cache_entries import cached
 from data.model_hub import HUB_NAME, HubFiles
 from data.records.corpus import Corpus, Piece
+from data.records.fields import Invalid
 from data.records.messages import Conversation
 from data.records.pairs import Replies
 from data.records.prompts import Question
@@ -157,6 +158,8 @@ def _sample(corpus: Corpus, files: range) -> Iterator[str]:
     seen = 0
     for item in corpus.items(files):
         content = item.content
+        if isinstance(content, Invalid):
+            continue
         if isinstance(content, TokenIds):
             raise UserError(f"{item.where} has ids; give the --data.tokenizer that made them")
         for part in content.sides if isinstance(content, Replies) else [content]:

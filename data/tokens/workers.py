@@ -11,7 +11,6 @@ from itertools import chain, islice
 
 from more_itertools import constrained_batches
 
-from config.errors import UserError
 from data.records.corpus import Item
 from data.tokens.encoding import Encoded, Encoder
 
@@ -37,15 +36,13 @@ def encode_all(
     # Processes, not the tokenizer's threads, because chat templates run in Python.
     cores, fork = len(usable_cores()), multiprocessing.get_context("fork")
     with ProcessPoolExecutor(cores, fork, _start_worker, (encoder,)) as pool:
-        waiting: deque[tuple[Sequence[Item], Future[list[Encoded] | UserError]]] = deque()
+        waiting: deque[tuple[Sequence[Item], Future[list[Encoded]]]] = deque()
         for job in chain(opening, jobs, [None]):
             if job:
                 waiting.append((job, pool.submit(_encode, job)))
             while len(waiting) > (2 * cores if job else 0):
                 done, future = waiting.popleft()
-                if isinstance(result := future.result(), UserError):
-                    raise result
-                yield from zip(done, result, strict=True)
+                yield from zip(done, future.result(), strict=True)
 
 
 def _start_worker(encoder: Encoder) -> None:
@@ -62,8 +59,5 @@ def _start_worker(encoder: Encoder) -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
-def _encode(job: Sequence[Item]) -> list[Encoded] | UserError:
-    try:
-        return [_encoder.encode(item) for item in job]
-    except UserError as error:
-        return error
+def _encode(job: Sequence[Item]) -> list[Encoded]:
+    return [_encoder.encode(item) for item in job]

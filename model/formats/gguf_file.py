@@ -22,14 +22,15 @@ TYPES = {
     "bf16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
+QWEN = ("qwen2", "qwen3")
 ROPE_FACTORS = "rope_freqs.weight"
 
 
 def write_gguf(
     path: Path, name: str, config: LlamaConfig, stored: Stored, tokens: GgufVocabulary, dtype: str
 ) -> None:
-    config.refuse_beyond_llama("--format gguf")
-    writer, (matrix_type, file_type) = gguf.GGUFWriter(path, "llama"), TYPES[dtype]
+    family = _architecture(config)
+    writer, (matrix_type, file_type) = gguf.GGUFWriter(path, family), TYPES[dtype]
     writer.add_name(name)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -37,13 +38,13 @@ def write_gguf(
     tokens.add_to(writer, config.vocab_size)
 
     shapes = shapes_of(config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.n_layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.n_layers)
     if config.rope_scaling.get("rope_type") == "llama3":
         shapes[ROPE_FACTORS] = torch.Size([config.head_dim // 2])
     types = {ours: _type_for(shape, matrix_type) for ours, shape in shapes.items()}
     for ours, shape in shapes.items():
         block, block_bytes = gguf.GGML_QUANT_SIZES[types[ours]]
-        theirs = names.get_name(ours, try_suffixes=[".weight"]) or ours
+        theirs = names.get_name(ours, try_suffixes=[".weight", ".bias"]) or ours
         size = math.prod(shape) // block * block_bytes
         writer.add_tensor_info(theirs, shape, np.dtype(np.float32), size, types[ours])
     try:
@@ -58,6 +59,15 @@ def write_gguf(
             writer.write_tensor_data(gguf.quantize(values.numpy(), types[ours]))
     finally:
         writer.close()
+
+
+def _architecture(config: LlamaConfig) -> str:
+    """llama.cpp knows Qwen2's biases and Qwen3's norms, and turns their pairs as we do."""
+    known = {"qwen2": {"qkv_bias": False}, "qwen3": {"qk_norm": False}}.get(config.family, {})
+    replace(config, **known).refuse_beyond_llama("--format gguf")  # type: ignore[arg-type]
+    if known and config.rope_scaling.get("rope_type") == "llama3":
+        raise UserError("--format gguf cannot hold a Qwen with the rope scaling of LLaMA 3")
+    return config.family if known else "llama"
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: LlamaConfig) -> None:
@@ -88,5 +98,5 @@ def _type_for(shape: torch.Size, asked: Type) -> Type:
 def _tensor(name: str, config: LlamaConfig, stored: Stored) -> Tensor:
     if name == ROPE_FACTORS:  # llama.cpp divides each frequency by its factor.
         return frequencies(replace(config, rope_scaling={})) / frequencies(config)
-    rotated = name.endswith(("q_proj.weight", "k_proj.weight"))
+    rotated = name.endswith(("q_proj.weight", "k_proj.weight")) and config.family not in QWEN
     return to_interleaved(stored(name), config.head_dim) if rotated else stored(name)

@@ -20,6 +20,7 @@ SPLITTERS = {
     ("words",): "gpt-2",
     ("digits", "words"): "smollm",
     (LLAMA3_WORDS, "bytes"): "llama-bpe",
+    (LLAMA3_WORDS.replace("{1,3}", ""), "bytes"): "qwen2",
 }
 SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 # LLaMA 2's first converted tokenizers put a space before every stretch of text.
@@ -113,8 +114,10 @@ def _add_byte_level(writer: GGUFWriter, spec: dict[str, Any]) -> None:
     steps = tuple(map(_step_name, splitter.get("pretokenizers", [splitter])))
     # With no merges, as in the bytes tokenizer, it does not matter where words end.
     name = "gpt-2" if steps == ("bytes",) and not merges else SPLITTERS.get(steps)
-    if not name or spec["normalizer"] or spec["model"]["ignore_merges"] != (name == "llama-bpe"):
-        raise _refused("it splits text as none of GPT-2's, SmolLM's and LLaMA 3's tokenizers do")
+    # llama.cpp leaves out Qwen's NFC, which changes no text as keyboards write it.
+    normalises = spec["normalizer"] not in (None, {"type": "NFC"} if name == "qwen2" else None)
+    if not name or normalises or spec["model"]["ignore_merges"] != (name == "llama-bpe"):
+        raise _refused("it splits text as none of GPT-2's, SmolLM's, LLaMA 3's and Qwen's do")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
     # llama.cpp insists on a merge. This one can never apply.

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from config.errors import UserError
 from config.logs import log
 from config.verbs import SamplingArguments
+from data.records.messages import Message
 from data.records.prompts import Prompt
 from data.tokens.encoding import Encoder
 from model.config import LlamaConfig
@@ -27,10 +28,13 @@ class Generator:
         length = args.max_new_tokens or USUAL_LENGTH
         self.sampling = Sampling(length, args.temperature, args.top_p, context or math.inf)
 
+    def messages_of(self, prompt: Prompt) -> list[Message]:
+        if self.args.system is None or prompt.messages[0]["role"] == "system":
+            return prompt.messages
+        return [{"role": "system", "content": self.args.system}, *prompt.messages]
+
     def encode(self, prompt: Prompt) -> list[int]:
-        messages = prompt.messages
-        if self.args.system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.args.system}, *messages]
+        messages = self.messages_of(prompt)
         if self.vocabulary.chats:
             return self.encoder.chat_prompt(messages, self.args.thinking)
         if len(messages) > 1:

@@ -8,9 +8,11 @@ from typing import Any
 
 from jinja2 import Environment
 
+from config.arguments import RunArguments
 from config.errors import UserError
 from config.files import RUN_FILE, replace_file
 from runs.checkpoint import Checkpoint, best_of
+from runs.endings import Ending, Rollback, rollbacks_in
 from runs.metrics import Metrics, losses_by_source, read_metrics
 from runs.report import charts
 from runs.report.charts import Chart, Marker
@@ -52,14 +54,33 @@ class Run:
     def step(self) -> int:
         return self.lines[-1]["step"] if self.lines else 0
 
+    @property
+    def ending(self) -> Ending:
+        unknown = {"kind": "not ended", "why": "it is under way, or was killed"}
+        return Ending(**self.record.get("ending", unknown))
+
+    @property
+    def rollbacks(self) -> list[Rollback]:
+        return rollbacks_in(self.record)
+
+    def final(self, key: str) -> float | None:
+        """At the last evaluation. A number that was not finite is NaN."""
+        found = [line[key] for line in self.lines if key in line]
+        return (math.nan if found[-1] is None else found[-1]) if found else None
+
     def curve(self, key: str) -> list[tuple[float, float]]:
         return [(line["step"], line[key]) for line in self.lines if line.get(key) is not None]
 
     def line_of_best(self) -> Metrics:
-        """With no checkpoint, the last evaluation stands in."""
-        evaluated = [line for line in self.lines if "sample_loss" in line]
+        """With no checkpoint, the best evaluation after the start stands in."""
+        by, evaluated = (
+            self.record["settings"].get("train.best_by", "loss"),
+            [line for line in self.lines if "sample_loss" in line],
+        )
         chosen = [line for line in evaluated if self.best and line["step"] == self.best.state.step]
-        return (chosen or evaluated or [{}])[-1]
+        measured = [line for line in evaluated[1:] if line.get(f"eval_{by}") is not None]
+        measured.sort(key=lambda line: line[f"eval_{by}"], reverse=by == "loss")
+        return (chosen or measured or [{}])[-1]
 
     def samples(self) -> dict[str, list[tuple[int, str]]]:
         """Each prompt's replies by step: the last, the best's, and others evenly spaced."""
@@ -72,7 +93,7 @@ class Run:
         return found
 
 
-def write_report(folders: list[Path], target: Path) -> None:
+def write_report(folders: list[Path], target: Path) -> list[Run]:
     if target.exists() and SIGNATURE not in target.read_bytes():
         raise UserError(f"{target} exists, and is no report; name another file with --to")
     folders = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
@@ -85,17 +106,29 @@ def write_report(folders: list[Path], target: Path) -> None:
         for chart, key in zip(others, titles, strict=True):
             chart.add(run.curve(key), index)
 
-    keys = dict.fromkeys(key for run in runs for key in run.record["settings"])
-    settings = {key: [run.record["settings"].get(key) for run in runs] for key in keys}
-    differing = {k: v for k, v in settings.items() if k != "output_dir" and v != v[:1] * len(v)}
     template = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
         Path(__file__).with_name("page.jinja").read_text(encoding="utf-8")
     )
     drawn = [chart for chart in (_losses(runs), *others) if chart.curves]
     page = template.render(
-        runs=runs, charts=drawn, layout=charts, settings=settings, differing=differing
+        runs=runs,
+        charts=drawn,
+        layout=charts,
+        settings=settings_of(runs),
+        differing=differing(runs),
     )
     replace_file(target, page.encode(errors="replace"))
+    return runs
+
+
+def settings_of(runs: list[Run]) -> dict[str, list[Any]]:
+    each = [RunArguments().settings() | run.record["settings"] for run in runs]
+    return {key: [settings.get(key) for settings in each] for key in each[0]}
+
+
+def differing(runs: list[Run]) -> dict[str, list[Any]]:
+    found = settings_of(runs).items()
+    return {key: v for key, v in found if key != "output_dir" and v != v[:1] * len(v)}
 
 
 def _losses(runs: list[Run]) -> Chart:
@@ -108,6 +141,8 @@ def _losses(runs: list[Run]) -> Chart:
             chart.marks.append(Marker(resume["step"], None, index, "resume", title))
         for step, _ in run.curve("skipped_steps")[:MOST_SKIPS]:
             chart.marks.append(Marker(step, None, index, "skip", f"step {step} was skipped"))
+        for event in run.rollbacks:
+            chart.marks.append(Marker(event.step, None, index, "rollback", str(event)))
         if run.best and (loss := run.best.state.eval_loss) is not None:
             chart.marks.append(Marker(run.best.state.step, loss, index, "best", run.best.path.name))
     return chart

@@ -18,8 +18,8 @@ from parallel.runner import ModelRunner
 from runs.folder import TOO_LARGE_FILE
 from runs.store import CheckpointStore
 from tasks.base import Task
-from trainer.planning.plan import Plan
 from trainer.planning.layouts import leaner, signature
+from trainer.planning.plan import Plan
 
 T = TypeVar("T")
 REHEARSED_ON = ("cuda",)  # A CPU's memory seldom ends in an error that can be caught.

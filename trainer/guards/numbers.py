@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from config.errors import RunError
+from config.errors import DivergedError
 from config.logs import log
 from data.loader import Step
 from runs.metrics import Metrics
@@ -128,14 +128,14 @@ def start_again(state: TrainState, line: Metrics) -> None:
     )
 
 
-def failure(state: TrainState, loss: float, skipped: bool) -> RunError:
+def failure(state: TrainState, loss: float, skipped: bool) -> DivergedError:
     if skipped and state.left_out_steps > state.skipped_steps:
         what = f"the run has diverged so often that {state.left_out_steps} steps were left out"
     elif skipped or not math.isfinite(loss):
         what = f"the loss or its gradient is not finite ({state.skipped_steps} updates skipped)"
     else:
         what = f"the loss has diverged, from {state.start_sample_loss:.3g} to {loss:.3g}"
-    return RunError(
+    return DivergedError(
         f"at step {state.step} {what}. These weights are not saved, and the earlier checkpoints "
         "are whole. Start a new run with a lower --optim.lr or more --optim.warmup_steps"
         + (", or in bf16 or fp32" if state.loss_scale else "")

@@ -11,11 +11,11 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from config.errors import RunError
+from config.errors import DivergedError
 from config.logs import log, near
+from runs.endings import RECORDED, Rollback
 from runs.folder import RunFolder
 from runs.metrics import Metrics
-from runs.rollbacks import Rollback
 from runs.state import LEAD, TrainState
 from trainer.guards.numbers import has_diverged
 
@@ -108,7 +108,7 @@ def roll_back(run: RunFolder, spike: Spike, most: int) -> None:
     if len(earlier) >= most:
         store.discard(max(spike.step - 1, spike.first))
         sound = store.latest and store.latest.resumable and near(store.latest.path)
-        raise RunError(
+        raise DivergedError(
             f"the run has diverged: {event.cause}, and --train.rollbacks {most} allows no more "
             "rollbacks. The ruined weights are not kept. Use a lower --optim.lr or more "
             "--optim.warmup_steps, and a new --output_dir"
@@ -119,5 +119,5 @@ def roll_back(run: RunFolder, spike: Spike, most: int) -> None:
     while store.latest and not store.latest.resumable:
         store.discard(store.latest.state.step)
     event = event._replace(back_to=store.latest.state.step if store.latest else 0)
-    log.warning("Rollback %d of at most %d: %s", len(earlier) + 1, most, event)
+    log.warning("Rollback %d of at most %d: %s", len(earlier) + 1, most, event, extra=RECORDED)
     run.roll_back(event)

@@ -1,12 +1,10 @@
-"""Where a run's metrics go. Only the first rank has sinks that are called."""
+"""The sinks that every run has: its files, and the terminal."""
 
 import logging
 import pickle
 import sys
 import textwrap
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -18,58 +16,20 @@ from tqdm import tqdm
 
 from config.files import replace_file
 from config.logs import log
+from runs.endings import RECORDED
 from runs.metrics import (
     METRICS_FILE,
     Metrics,
     append_metrics,
     losses_by_source,
+    numbers_of,
     read_metrics,
     replace_metrics,
 )
-from runs.store import CheckpointStore
+from runs.sinks.base import Sink
 
 LOSSES = {"step": "step", "epoch": "epoch", "train": "sample_loss", "eval": "eval_loss"}
 TEXT = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
-
-
-class Sink:
-    def rewind(self, step: int) -> None:
-        """Training takes up after `step`, so forget the later lines; at 0, all of them."""
-
-    def advance(self, line: Metrics) -> None:
-        """Every step's line, also one that is not logged."""
-
-    def log(self, line: Metrics) -> None:
-        raise NotImplementedError
-
-    def close(self) -> None:
-        pass
-
-
-class Sinks:
-    """All of a run's. Every rank calls this, so that all stop if the first cannot write."""
-
-    def __init__(self, sinks: list[Sink], store: CheckpointStore) -> None:
-        self.sinks, self.store = sinks if store.ranks.is_first else [], store
-
-    def rewind(self, step: int) -> None:
-        self._write(lambda sink: sink.rewind(step))
-
-    def advance(self, line: Metrics) -> None:
-        for sink in self.sinks:
-            sink.advance(line)
-
-    def log(self, line: Metrics) -> None:
-        self._write(lambda sink: sink.log(line))
-
-    def close(self) -> None:
-        for sink in self.sinks:
-            with suppress(OSError):  # The write that failed has said so.
-                sink.close()
-
-    def _write(self, tell: Callable[[Sink], None]) -> None:
-        doing = f"writing metrics in {self.store.folder}"
-        self.store.write(doing, lambda: list(map(tell, self.sinks)))
 
 
 class MetricsFile(Sink):
@@ -164,9 +124,11 @@ class Terminal(Sink):
             log.warning(
                 "%s is skipped: its loss or gradient is not finite. It read %s%s",
                 *(step, "; ".join(places[:8]), "; and more" if len(places) > 8 else ""),
+                extra=RECORDED,
             )
         if "left_out_records" in line:
-            log.warning("%s is left out. It holds %s", step, "; ".join(line["left_out_records"]))
+            places = "; ".join(line["left_out_records"])
+            log.warning("%s is left out. It holds %s", step, places, extra=RECORDED)
         if "sample_loss" in line:
             held_out = f"eval loss {line['eval_loss']:.4f}, " if "eval_loss" in line else ""
             if "eval_perplexity" in line:
@@ -204,7 +166,7 @@ def _training(line: Metrics) -> str:
 
 
 def _as_event(line: Metrics) -> Event:
-    numbers = {k: v for k, v in line.items() if k != "step" and isinstance(v, int | float)}
+    numbers = numbers_of(line)
     values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
     for number, sample in enumerate(line.get("samples", []), 1):
         # TensorBoard reads text as Markdown, but for an indented block.
