@@ -50,7 +50,9 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> Me
     peaks = [0] * 4
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         began = time.perf_counter()
-        job = psutil.Popen(command, stdout=output, stderr=log, cwd=ROOT, env=environment)
+        job = psutil.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=log, cwd=ROOT, env=environment
+        )
         family, turn = [job], 0
         while job.poll() is None:
             with suppress(psutil.Error):

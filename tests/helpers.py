@@ -5,11 +5,15 @@ import io
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
+import venv
+import zipfile
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib.util import find_spec
 from itertools import cycle, pairwise
@@ -308,3 +312,28 @@ def zero_file(folder, name, **zero):
     path = folder / f"{name}{'-'.join(['', *zero])}.json"
     path.write_text(json.dumps(config))
     return ["--deepspeed_config", str(path)]
+
+
+def succeeds(*command, **options):
+    result = subprocess.run(words(*command), capture_output=True, text=True, timeout=300, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def installed(folder):
+    """A new environment in `folder`, with the project's wheel."""
+    source, home = folder / "source", folder / "env"
+    skipped = shutil.ignore_patterns(".*", "checkpoints", "build", "*.egg-info")
+    shutil.copytree(ROOT, source, ignore=skipped)
+    succeeds([sys.executable], "-m build --wheel --no-isolation --outdir", folder, source)
+    (wheel,) = folder.glob("*.whl")
+    tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {top for top in tops if not top.endswith(".dist-info")} == {"llamatrain"}
+
+    # The new environment borrows this one's libraries, which are gigabytes.
+    venv.create(home)
+    python = home / "bin/python"
+    (packages,) = home.glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    succeeds([sys.executable], "-m pip --python", python, "install --no-deps --no-index", wheel)
+    return home

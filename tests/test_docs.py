@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, inspect, metrics, ok, tiny_run
+from helpers import ROOT, inspect, metrics, ok, refused, tiny_run
 
 from config.arguments import RunArguments, options
 from config.parsing import recipe_names
@@ -83,3 +83,13 @@ def test_options_recipes_and_links_exist(page):
     assert set(re.findall(r"train\.py --config ([\w-]+) ", text)) <= set(recipe_names())
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+
+
+def test_each_option_of_trl_that_the_manual_lists_is_answered_with_ours():
+    table = (ROOT / "docs/migrating.md").read_text().partition("## From a DeepSpeed")[0]
+    for theirs, ours in re.findall(r"^\| (.*?) \| (.*) \|$", table, re.MULTILINE):
+        for name in re.findall(r"`([a-z][a-z_\d]+)`", theirs):
+            if name == "deepspeed":  # It is ours too.
+                continue
+            said, options = refused(f"train --{name} 1"), re.findall(r"--[\w.]+", ours)
+            assert "--help" not in said and (not options or any(o in said for o in options)), name

@@ -8,11 +8,11 @@ import shutil
 import gguf
 import pytest
 import torch
-from helpers import call, ok, refused, tiny_run
+from helpers import WORDS, call, ok, refused, template, tiny_run
 from models import ROPES, documents, reference_logits
 from references import load, random_model
 from tokenizers import normalizers
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Qwen2Tokenizer
 
 from benchmarks.llama_cpp import compare, llama_server
 from data.records.prompts import Prompt
@@ -43,9 +43,12 @@ def test_llama_cpp_reads_and_answers_as_we_do(run, tmp_path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("rope", ROPES)
-def test_llama_cpp_turns_positions_as_we_do(tmp_path, rope):
-    random_model(rope_parameters=ROPES[rope], hidden_size=64).save_pretrained(tmp_path / "hf")
+@pytest.mark.parametrize(
+    "family, rope", [*(("llama", rope) for rope in ROPES), ("qwen2", "plain"), ("qwen3", "linear")]
+)
+def test_llama_cpp_turns_positions_as_we_do(tmp_path, family, rope):
+    shape = {"hidden_size": 64, "head_dim": 16, "vocab_size": 260}
+    random_model(family, rope_parameters=ROPES[rope], **shape).save_pretrained(tmp_path / "hf")
     load_tokenizer("bytes").save_pretrained(tmp_path / "hf")
     ok(
         "export --format gguf --dtype fp32 --model.source",
@@ -60,6 +63,34 @@ def test_llama_cpp_turns_positions_as_we_do(tmp_path, rope):
     found = [top["logprob"] for top in reply["completion_probabilities"][0]["top_logprobs"]]
     expected = reference_logits(model, [ids])[-1].log_softmax(0).topk(5).values
     assert found == pytest.approx(expected.tolist(), abs=0.02)
+
+
+@needs_llama_cpp
+def test_llama_cpp_serves_a_qwen_with_its_tokenizer_and_trained_system_prompt(tmp_path, chats):
+    tokenizer = Qwen2Tokenizer().train_new_from_iterator([*TEXTS, *WORDS] * 3, 400)
+    model = random_model("qwen2", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "hf")
+    system = 'Be "brief" \\ {{ x }}\n\té'
+    flags = "--train.max_steps 40 --optim.lr 1e-2 --data.train", chats, "--data.system", [system]
+    ok(
+        "train --model.source",
+        tmp_path / "hf",
+        *flags,
+        template("qwen2_5"),
+        "--output_dir",
+        tmp_path / "r",
+    )
+    said = ok(
+        "export --format gguf --model.source", tmp_path / "r", "--to", tmp_path / "m.gguf"
+    ).err
+    assert f"hf upload --private m {tmp_path}/m.gguf" in said
+    with llama_server(tmp_path / "m.gguf") as post:
+        assert system in post("apply-template", messages=PROMPTS[0].messages)["prompt"]
+        found = list(compare(post, str(tmp_path / "r"), PROMPTS, 12))
+    assert all(each["same ids"] and each["same reply"] for each in found)
+    pieces = re.findall(r'{{ (".*?") }}', (tmp_path / "m.gguf.Modelfile").read_text())
+    assert system in json.loads(pieces[2].replace("\\x22", '\\"'))
 
 
 def test_a_gguf_file_holds_the_template_the_stop_token_and_the_vocabulary(run, tmp_path):
@@ -129,8 +160,8 @@ def test_weights_beyond_fp16_are_refused(tmp_path, form):
 
 def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path):
     command = "export --format gguf --model.source", tmp_path / "hf", "--to", tmp_path / "m.gguf"
-    random_model("qwen3").save_pretrained(tmp_path / "hf")
-    assert "norms on queries" in refused(*command, "--data.tokenizer bytes")
+    random_model("qwen3", attention_bias=True).save_pretrained(tmp_path / "hf")
+    assert "biases" in refused(*command, "--data.tokenizer bytes")
     random_model().save_pretrained(tmp_path / "hf")
     tokenizer = load_tokenizer("bytes")
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()

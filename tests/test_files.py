@@ -200,7 +200,7 @@ GOOD = b'{"prompt": "a", "response": "b"}\n'
         ("a.csv", b"prompt,Prompt,response\na,b,c\n", "'prompt' is there twice"),
         ("a.jsonl.gz", gzip.compress(GOOD * 99)[:-20], "cannot be read"),
         ("a.parquet", b"no", "cannot be read"),
-        ("a.xlsx", b"no", "must end in one of"),
+        ("a.xls", b"no", "must end in one of"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

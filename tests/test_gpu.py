@@ -222,6 +222,24 @@ def test_a_split_and_compiled_run_follows_the_cpu(root, chats, tmp_path):
         assert_same_curves(tmp_path / kind, root / "cpu", TOLERANCE["bf16"], LOSSES)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_qlora_follows_the_cpu_on_its_unpacked_base(root, chats, tmp_path, precision):
+    source, flags = root / "cpu", "--lora.rank 4 --train.max_steps 4 --model.source"
+    ok("export --model.quantize nf4 --model.source", source, "--to", tmp_path / "base")
+    ok(tiny_run(chats, tmp_path / "unpacked", flags, tmp_path / "base"))
+    ok(
+        tiny_run(
+            chats,
+            tmp_path / "run",
+            flags,
+            source,
+            "--model.quantize nf4 --train.precision",
+            precision,
+        )
+    )
+    assert_same_curves(tmp_path / "run", tmp_path / "unpacked", TOLERANCE[precision], LOSSES)
+
+
 @pytest.mark.xdist_group("methods")
 @pytest.mark.parametrize("method", METHODS)
 def test_a_method_in_bf16_follows_fp32_on_both_paths(method_runs, method):

@@ -69,7 +69,7 @@ def test_running_out_of_memory_says_which_options_help(tmp_path, chats, monkeypa
 
 @pytest.mark.parametrize("steps", [1, 15])
 def test_weights_that_overflow_the_norms_are_no_result(tmp_path, chats, steps):
-    flags = "--optim.lr 1e4 --train.max_steps", steps, "--data.train", chats
+    flags = "--optim.lr 1e4 --train.rollbacks 2 --train.max_steps", steps, "--data.train", chats
     assert call("train", *flags, "--output_dir", tmp_path).code == 1
     assert saved_steps(tmp_path) == []
 

@@ -30,6 +30,7 @@ class Hub(BaseHTTPRequestHandler):
             [p for p in parts if p not in ("api", "models", "datasets")],
         )
         repo, path = self.server.root / parts[1], "/".join(parts[4:])
+        self.server.revisions += parts[3:4]
         if self.server.broken(path):
             self.answer(503)
         elif not is_api and (repo / path).is_file():
@@ -65,6 +66,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.broken = tmp_path / "hub", lambda path: False
+        server.revisions = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         model, tokenizer = random_model(), load_tokenizer("bytes")
         tokenizer.chat_template = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
@@ -128,3 +130,12 @@ def test_a_data_set_is_read_in_part_with_no_download(hub, flag):
     result = run(hub, "inspect --json --data.train org/chats", flag)
     assert result.stdout == ok("inspect --json --data.train", local).out, result.stderr
     assert not list((hub.root.parent / "home").rglob("train.jsonl"))
+
+
+def test_a_revision_is_asked_for_and_its_commit_recorded(hub, tmp_path, chats):
+    flags = "train --train.max_steps 1 --lora.rank 2 --model.source org/base --data.train", chats
+    result = run(hub, *flags, "--model.revision v1 --output_dir", tmp_path / "run")
+    assert f"at commit {COMMIT}" in result.stderr
+    assert hub.revisions[0] == "v1" and set(hub.revisions) == {"v1", COMMIT}
+    assert json.loads((tmp_path / "run/run.json").read_text())["commit"] == COMMIT
+    assert json.loads((tmp_path / "run/best/adapter_config.json").read_text())["revision"] == COMMIT

@@ -53,7 +53,7 @@ def test_recomputing_is_the_last_resort_and_a_resume_starts_with_it(tmp_path, ch
     with faults.memory_for(1):
         said = ok(tiny_run(chats, tmp_path, "--train.stop_at_step 2")).err
         assert "micro_batch_size 1 and --model.activation_checkpointing" in said
-        assert "out of memory, so" not in ok(tiny_run(chats, tmp_path)).err
+        assert "warning: out of memory" not in ok(tiny_run(chats, tmp_path)).err
     assert state(tmp_path / "latest")["settings"]["model.activation_checkpointing"]
     with faults.memory_for(0):
         result = call(tiny_run(chats, tmp_path, "--train.max_steps 21"))

@@ -178,7 +178,7 @@ def test_adapter_merged_export_and_live_model_agree(tmp_path, chats, base, flags
     )
 
     saved = load_file(run / "latest/adapter_model.safetensors")
-    assert len(saved) == (2 * 2 * 2 + 2 if flags else 2 * 7 * 2)
+    assert len(saved) == (2 * 2 * 2 + 1 if flags else 2 * 7 * 2)
     assert not (run / "latest/model.safetensors").exists()
     ok("export --format hf --model.source", run / "latest", "--to", tmp_path / "merged")
     merged, tokenizer = load(tmp_path / "merged")

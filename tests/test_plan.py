@@ -143,7 +143,7 @@ def test_a_run_goes_on_with_no_compiler(tmp_path, chats):
     from torch._inductor import config
 
     with config.patch({"cpp.cxx": (str(tmp_path / "no-compiler"),), "force_disable_caches": True}):
-        assert ok(command).err.count("compiling failed") == 1
+        assert ok(command).err.count("warning: compiling failed") == 1
     assert metrics(tmp_path)[-1]["step"] == 2
 
 

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import faults
 import pytest
-from helpers import ROOT, ok, refused, tiny_run
+from helpers import ROOT, call, metrics, ok, refused, tiny_run
 
 MARKUP = '<img src=x onerror="alert(1)"></td>{{ 7 * 7 }}'
 
@@ -67,3 +67,38 @@ def test_a_stored_run_has_a_report_and_another_folder_has_none(tmp_path):
     ok("report", ROOT / "tests/fixtures/v1-zero3", "--to", tmp_path / "old.html")
     assert "step-000002" in Page(tmp_path / "old.html").text
     assert "no run folder" in refused("report", tmp_path)
+
+
+ENDINGS = {
+    "finished": "",
+    "paused": "--train.stop_at_step 3",
+    "interrupted": "--train.time_limit_minutes 1e-9",
+    "stopped early": "--optim.lr 0 --train.early_stopping 1",
+    "diverged": "--optim.lr 50 --train.rollbacks 1",
+}
+
+
+def test_the_summary_the_report_and_the_ranking_say_how_each_run_ended(tmp_path, chats):
+    for kind, flags in ENDINGS.items():
+        said = call(tiny_run(chats, tmp_path / kind[:4], flags)).err
+        text = Page(tmp_path / kind[:4] / "report.html").text
+        assert kind in text and "rests on only 5 records" in text
+        if kind == "stopped early":
+            assert "stopped early: 1 evaluations in a row" in said
+            assert "Warned earlier: the evaluation rests on" in said and "Final eval loss" in said
+    assert "lower --optim.lr" in text and "Best eval loss" in text and "Final eval loss" in text
+
+    folders = [tmp_path / name for name in ("dive", "stop", "fini")]
+    header, *rows = ok("report", *folders, "--to", tmp_path).err.splitlines()
+    assert "optim.lr" in header and "eval_every" not in header
+    assert [row.split()[1] for row in rows] == ["fini", "stop", "dive"]
+    assert f"{min(x.get('eval_loss', 9) for x in metrics(folders[2])):.4f}" in rows[0]
+
+
+def test_a_resume_lists_only_what_the_user_changed(tmp_path, chats):
+    command = "train --model.dim 16 --data.train", chats, "--output_dir", tmp_path
+    ok(*command, "--train.max_steps 5")
+    said = ok(*command, "--train.max_steps 400 --train.stop_at_step 6").err.splitlines()
+    assert [x for x in said if "Changed" in x] == [
+        "Changed: --train.max_steps was 5 and is now 400"
+    ]

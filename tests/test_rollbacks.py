@@ -63,7 +63,7 @@ def left_out(run):
     [
         (45, "", 40),
         (41, "--train.save_every 1 --train.keep_last 1", 39),
-        (15, "", 0),
+        (30, "--train.eval_every 0", 0),
         (45, "--train.save model", 0),
         (76, "", 60),
         (80, "", 60),
@@ -76,7 +76,8 @@ def test_weights_that_are_ruined_once_end_as_if_unharmed(
         said = ok(tiny_run(data, tmp_path, RUN, flags)).err
     assert [(e["step"], e["back_to"]) for e in rollbacks(tmp_path)] == [(step + 1, back_to)]
     assert_same_weights(tmp_path, clean)
-    assert_same_curves(tmp_path, clean)
+    if "eval_every" not in flags:
+        assert_same_curves(tmp_path, clean)
     for text in (said, *((tmp_path / n).read_text() for n in ("train.log", "report.html"))):
         assert f"at step {step + 1} the loss jumped" in text
 

@@ -39,7 +39,7 @@ from runs.store import CheckpointStore
 from tasks.base import Task
 from trainer.evaluation import Evaluator
 from trainer.guards import memory, numbers
-from trainer.guards.spikes import Spike, SpikeGuard
+from trainer.guards.spikes import Spike, SpikeGuard, count_loss
 from trainer.guards.stalls import Watchdog
 from trainer.outcome import Outcome, agree
 from trainer.planning.plan import Plan
@@ -65,7 +65,7 @@ class SFTrainer:
         self.sinks = Sinks(self.destinations, self.checkpoints)
         self.saver = Saver(self.args, self.checkpoints, plan.setup)
         is_stream = bool(self.evaluator.data.stream)
-        self.spikes = SpikeGuard(max(self.args.max_bad_steps // 2, 1), is_stream, self.sample_loss)
+        self.spikes = SpikeGuard(max(self.args.max_bad_steps // 4, 1), is_stream, self.sample_loss)
         self.is_updating, self.step_seconds = False, 0.0
         size, in_step = plan.setup.micro_batch_size, plan.setup.stage == 3
         self.runner = ModelRunner(nn.Identity(), self.ranks, size, in_step)
@@ -164,7 +164,9 @@ class SFTrainer:
         state.eval_loss = state.eval_score = None
         line = self.position() | {"lr": self.plan.rates.peak * self.schedule(state.step)}
         line |= numbers.count_outcome(state, outcome, step, self.scaling)
-        line |= self.meter.read(step.examples, self.step_seconds) if outcome.means else {}
+        if outcome.means:
+            line |= self.meter.read(step.examples, self.step_seconds)
+            count_loss(state, line["train_loss"])
         self.sinks.advance(line)
         return line
 

@@ -79,7 +79,7 @@ class TrainArguments:
     max_bad_steps: int = free(
         20,
         "Fail after this many steps in a row that were skipped or had a diverged loss. "
-        "A loss that jumps has half as many to come back.",
+        "A loss that jumps has a quarter as many to come back.",
         least=1,
     )
     rollbacks: int = free(

@@ -87,6 +87,8 @@ def is_worth_saving(
     """A bad step may be one odd batch, so a fixed sample of the training data decides."""
     if last and was_hardly_trained(state):
         raise failure(state, math.nan, skipped=True)
+    if state.left_out_steps == state.step and not or_fail:  # These are the first weights still.
+        return False
     if "sample_loss" not in line and not state.bad_streak:
         return True
     if not has_diverged(loss := line.get("sample_loss") or sample_loss(), state):

@@ -40,9 +40,7 @@ class SpikeGuard:
     sample_loss: Callable[[], float]
 
     def __call__(self, state: TrainState, line: Metrics, now: bool, leaving: bool) -> Spike | None:
-        """Take in a step's line. With `now`, there is no later step to wait for."""
-        if "train_loss" in line:
-            _count(state, line["train_loss"])
+        """Judge a step that has been counted. With `now`, there is no later one to wait for."""
         has_stayed, sample = len(state.jumped_losses) >= self.patience, line.get("sample_loss")
         if leaving and (state.jumped_at or sample is not None):  # Such weights cannot be saved.
             sample = self.sample_loss() if sample is None else sample
@@ -70,25 +68,27 @@ class SpikeGuard:
         is_worse = sample > (0.8 * start if usual is None else usual + LEAST_JUMP)
         if not has_stayed:
             return usual is not None and is_worse and _has_jumped(state, sample)
-        return sample > (level + min(state.jumped_losses)) / 2 and (is_worse or not self.in_order)
+        is_up = sample > (level + min(state.jumped_losses)) / 2
+        return is_up and (is_worse or not self.in_order)
 
 
 def _level(state: TrainState) -> float | None:
     return median(state.recent_losses[-LEVEL_OF:]) if state.recent_losses else None
 
 
-def _has_jumped(state: TrainState, loss: float) -> bool:
+def _has_jumped(state: TrainState, loss: float, share: float = 1) -> bool:
     """GRPO does not aim to lower its loss, so there it need only be a number."""
     level, is_judged = _level(state), state.start_sample_loss is not None
     if level is None or not is_judged or state.step <= state.grace_until:
         return has_diverged(loss, state)
     noise = median([abs(b - a) for a, b in pairwise(state.recent_losses)] or [0])
     jump = max(LEAST_JUMP, LEAST_SHARE * level, NOISES * noise)
-    return loss > level + jump or has_diverged(loss, state)
+    return loss > level + share * jump or has_diverged(loss, state)
 
 
-def _count(state: TrainState, loss: float) -> None:
-    if _has_jumped(state, loss):
+def count_loss(state: TrainState, loss: float) -> None:
+    """A loss that has jumped is back once it has come down half way."""
+    if _has_jumped(state, loss, 0.5 if state.jumped_at else 1):
         state.jumped_at = state.jumped_at or state.step
         state.jumped_losses = (*state.jumped_losses, loss if math.isfinite(loss) else NOT_FINITE)
     else:
