@@ -184,7 +184,7 @@ class CheckpointStore:
         ours = [c for c in self.checkpoints if OUR_NAME.fullmatch(c.path.name)]
         sound = [c for c in self.checkpoints if c.state.step <= settled]
         spared = [self.best, best_of(sound), *sound[-1:]]
-        return [c for c in ours[:-keep_last] if c not in spared and not c.is_kept]
+        return [c for c in ours[:-keep_last] if c in sound and c not in spared and not c.is_kept]
 
     @contextmanager
     def _writing(self, state: TrainState, run: RunRecord) -> Iterator[OutputFolder]:

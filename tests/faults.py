@@ -257,9 +257,9 @@ def bad_record(line):
 @contextmanager
 def memory_for(tokens, from_step=0, rank=0):
     """The backward pass cannot allocate, half way through, with more tokens than these."""
-    original = SFTrainer.set_up
+    original = SFTrainer.new_optimizer
 
-    def set_up(trainer, weights):
+    def new_optimizer(trainer):
         def allocate(grad):
             recomputes = trainer.model.model.recompute
             if len(grad) > tokens * (1000 if recomputes else 1) and is_rank(rank):
@@ -270,9 +270,9 @@ def memory_for(tokens, from_step=0, rank=0):
                 output.register_hook(allocate)
 
         trainer.model.model.layers[0].register_forward_hook(watch)
-        return original(trainer, weights)
+        return original(trainer)
 
-    with patch.object(SFTrainer, "set_up", set_up):
+    with patch.object(SFTrainer, "new_optimizer", new_optimizer):
         yield
 
 

@@ -91,7 +91,7 @@ def test_that_trial_changes_no_run_on_ranks(tmp_path, chats, base):
 
 @pytest.mark.long
 def test_ranks_go_on_in_smaller_parts_when_the_command_is_repeated(tmp_path, chats):
-    fault = json.dumps(["memory_for", 150, 5, 1])
+    fault = json.dumps(["memory_for", 150, 3, 1])
     flags = tiny_run(chats, tmp_path / "run", SHORT, "--train.save_every 2")
     codes = []
     while 0 not in codes and len(codes) < 4:

@@ -128,7 +128,7 @@ def test_a_run_with_no_rollback_left_fails_and_keeps_its_sound_checkpoints(tmp_p
     with faults.ruined_once(45):
         result = call(tiny_run(data, tmp_path, RUN, flags))
     assert result.code == 1 and "--optim.lr" in result.err and "--resume_from" in result.err
-    assert saved_steps(tmp_path) == [40, 43]
+    assert saved_steps(tmp_path) == [40, 43, 44]
 
 
 def test_a_branch_goes_back_no_further_than_its_start(tmp_path, data, clean):

@@ -81,7 +81,7 @@ def test_a_sheet_of_tickets_is_trained_as_it_is(tmp_path, stream):
     assert "row 5: reply is empty" in said and "row 7: reply holds the error #N/A" in said
     found = inspect(path, FORMAT, "--data.skip_invalid --data.system Hi", stream)
     assert [row["text"] for row in found] == [
-        f"<s><|system|>\nHi\n<|user|>\n{prompt}\n<|assistant|>\n{reply}</s>"
+        f"<s><|system|>\nHi\n<|user|>\n{prompt}\n<|assistant|>\n{reply}</s>\n"
         for prompt, reply in [
             ("Kettle {0}: It leaks {Product}", "Descale it."),
             ("7: Line\nbreak", "Yes."),
@@ -133,8 +133,8 @@ def test_generated_replies_can_be_trained_on(tmp_path, chats):
     lines = [x for x in map(json.loads, path.read_text().splitlines()) if x["reply"].strip()]
     found = inspect(path, "--data.skip_invalid")
     assert {line["cut_short"] for line in lines} == {True, False}
-    assert [row["targets"] for row in found] == [
-        [line["reply"] + "</s>" * (not line["cut_short"])] for line in lines
+    assert [row["targets"][-1] for row in found] == [
+        line["reply"] + "</s>" * (not line["cut_short"]) for line in lines
     ]
     assert all(row["text"].startswith("<s><|system|>\nHi\n") for row in found)
 

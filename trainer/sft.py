@@ -80,7 +80,12 @@ class SFTrainer:
         """Train to the end; or to a stop or a spike, which is returned."""
         args, plan = self.args, self.plan
         loader.load_state_dict(self.state.loader)
-        with signals.listening(), closing(self.sinks), closing(loader), closing(self.saver):
+        with (
+            signals.listening(watchdog.kill_others),
+            closing(self.sinks),
+            closing(loader),
+            closing(self.saver),
+        ):
             self.sinks.rewind(self.state.step)
             memory.retrying(self, lambda: memory.rehearse(self))
             if self.state.step == 0:

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import NamedTuple
@@ -40,14 +40,14 @@ class SignalHandler:
         self._launchers, self._interrupts = _launchers(), 0
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, before_quitting: Callable[[], None]) -> Iterator[None]:
         nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         heard = [number for number in SIGNALS if not (nohup and number == signal.SIGHUP)]
         if threading.current_thread() is not threading.main_thread():  # Only that gets signals.
             heard = []
         before = {number: signal.signal(number, self._receive) for number in heard}
         try:
-            with self._answering() if heard else nullcontext():
+            with self._answering(before_quitting) if heard else nullcontext():
                 yield
         finally:
             leaving.clear()
@@ -67,26 +67,30 @@ class SignalHandler:
         leaving.set()
 
     @contextmanager
-    def _answering(self) -> Iterator[None]:
+    def _answering(self, before_quitting: Callable[[], None]) -> Iterator[None]:
         """Python runs no handler within a collective call, but notes each signal in a pipe."""
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         before = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        threading.Thread(target=self._answer, args=[reader], daemon=True).start()
+        threading.Thread(target=self._answer, args=[reader, before_quitting], daemon=True).start()
         try:
             yield
         finally:
             signal.set_wakeup_fd(before)
             os.close(writer)
 
-    def _answer(self, reader: int) -> None:
+    def _answer(self, reader: int, before_quitting: Callable[[], None]) -> None:
         said = False
         with open(reader, "rb", buffering=0) as pipe:
             for number in filter(SIGNALS.__contains__, map(ord, iter(lambda: pipe.read(1), b""))):
-                # Only Ctrl-C counts twice: a launcher follows the first with a SIGTERM of its own.
-                self._interrupts += number == signal.SIGINT
+                # deepspeed follows the first Ctrl-C with a SIGTERM. torchrun makes one of the second.
+                is_second = self._interrupts and "TORCHELASTIC_RUN_ID" in os.environ
+                self._interrupts += number == signal.SIGINT or (
+                    is_second and number == signal.SIGTERM
+                )
                 if self._interrupts > 1:
-                    os._exit(128 + number)
+                    before_quitting()
+                    os._exit(128 + signal.SIGINT)
                 with suppress(OSError):
                     os.write(2, b"" if said else STOPPING)
                 said = True

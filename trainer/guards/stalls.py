@@ -43,6 +43,7 @@ class Watchdog:
             self.run.checkpoints.write(
                 f"writing {self.folder}", lambda: self.folder.mkdir(exist_ok=True)
             )
+            self._beat()
         self._thread.start()
         return self
 
@@ -62,6 +63,19 @@ class Watchdog:
         finally:
             self._stuck, self._in_step = 0.0, False
             self._longest = max(self._longest, time.monotonic() - began)
+
+    def kill_others(self) -> None:
+        """The job's processes on this node. A stopped one heeds no other signal."""
+        victims = psutil.Process().children(recursive=True)
+        for beat in map(self._read, set(range(self.ranks.size)) - {self.ranks.rank}):
+            with suppress(psutil.Error):
+                if beat.get("host") == socket.gethostname():
+                    process = psutil.Process(beat["pid"])
+                    if abs(process.create_time() - beat["born"]) < 2:
+                        victims += [*process.children(recursive=True), process]
+        for process in victims:
+            with suppress(psutil.Error):
+                process.kill()
 
     def _limits(self) -> tuple[float, float]:
         """Seconds for a step, and for silence. What is usual is known only after the first step."""
@@ -118,8 +132,7 @@ class Watchdog:
         late = (_named(rank, beats[rank]) for rank in silent or busy or beats)
         cause = f"the job has stalled: {', '.join(late)} {what}"
         self.run.end_at_once(cause, _stacks(beats) + ADVICE)
-        others = [beat for rank, beat in beats.items() if rank != self.ranks.rank]
-        _kill([beat for beat in others if beat.get("host") == socket.gethostname()])
+        self.kill_others()
         os._exit(RunError.exit_code)
 
 
@@ -135,15 +148,3 @@ def _stacks(beats: dict[int, Beat]) -> str:
     for rank, beat in beats.items():
         alike.setdefault(beat.get("stack", "  unknown\n"), []).append(str(rank))
     return "".join(f"Last stack of rank {', '.join(own)}:\n{stack}" for stack, own in alike.items())
-
-
-def _kill(neighbours: list[Beat]) -> None:
-    """A stopped process heeds no other signal, and would keep its memory and the folder's lock."""
-    victims = psutil.Process().children(recursive=True)
-    for beat in neighbours:
-        with suppress(psutil.Error):
-            if abs((process := psutil.Process(beat["pid"])).create_time() - beat["born"]) < 2:
-                victims += [*process.children(recursive=True), process]
-    for process in victims:
-        with suppress(psutil.Error):
-            process.kill()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from config.arguments import TrainArguments
 from config.errors import UserError
 from model.weights import DTYPES
+from runs.state import LEAD
 from runs.store import CheckpointStore
 from trainer.planning.plan import Plan
 
@@ -32,7 +33,8 @@ def disk_need(train: TrainArguments, plan: Plan, step: int = 0, present: int = 0
     intervals = plan.eval_every, train.save_every, train.save_every_epochs * plan.steps_per_epoch
     saves = 1 + sum((steps - step - 1) // interval for interval in intervals if interval)
     # The newest, the best, and the one being written before any is pruned.
-    more = max(min(train.keep_last + 2 - present, saves), 1)
+    unsettled = sum((LEAD + 1) // interval for interval in intervals if interval)
+    more = max(min(max(train.keep_last, unsettled) + 2 - present, saves), 1)
     if every := train.keep_every:
         more += (steps - 1) // every - step // every
     return DiskNeed(more, each, offloaded)
