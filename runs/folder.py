@@ -28,20 +28,22 @@ from runs.store import CheckpointStore, find_checkpoints
 
 JOB_LOGS = (".log", ".out", ".err")  # A shell or a scheduler may have put these there first.
 LOG_FILE, TOO_LARGE_FILE = "train.log", "out-of-memory.log"
+REPORT_SECONDS = 2  # For the first rank, before the launcher ends it along with one that failed.
 SHARING_SECONDS = 10  # A network file system may be slow to show a new folder.
 
 
 class RunFolder:
-    def __init__(self, path: Path, ranks: Ranks) -> None:
+    def __init__(self, path: Path, ranks: Ranks, resume_from: str | None) -> None:
         self.path, self.ranks, self.lock = path, ranks, FolderLock(path)
         self.checkpoints = CheckpointStore(path, ranks, self.lock)
         self.earlier: RunRecord | None = None  # The run that this command must agree with.
         self.logged_step, self.finished = 0, False
         self.rollbacks: list[Rollback] = []
         self.warnings = Warnings()
+        self.cautions: list[str] = []  # Warnings that each command works out anew.
         self.too_large: list[str] = []
         self.has_rolled_back = False  # In this command.
-        self._resume_from: str | None = None
+        self._resume_from, self._is_claimed = resume_from, False
         # Holds the log back until the folder is known to be this run's.
         self._log = MemoryHandler(capacity=0, flushOnClose=False)
 
@@ -49,7 +51,7 @@ class RunFolder:
     @contextmanager
     def open(cls, args: RunArguments, ranks: Ranks) -> Iterator["RunFolder"]:
         assert args.output_dir
-        folder = cls(Path(args.output_dir), ranks)
+        folder = cls(Path(args.output_dir), ranks, args.resume_from)
         with ExitStack() as stack:
             log.addHandler(folder._log)
             log.addHandler(folder.warnings)
@@ -58,7 +60,6 @@ class RunFolder:
                 ranks.on_first(f"opening --output_dir {folder.path}", lambda: folder._enter(stack))
                 tell_caller(output_dir=str(folder.path))
                 folder._check_shared()
-                folder._resume_from = args.resume_from
                 folder._find_start()
                 yield folder
                 folder.write_report()
@@ -66,10 +67,7 @@ class RunFolder:
             except (Exception, KeyboardInterrupt) as error:
                 if isinstance(error, LlamatrainError):
                     log.error("error: %s", error)
-                if ranks.is_first:
-                    folder._end_badly(Ending.of(error))
-                if isinstance(error, DivergedError):  # All ranks have it, so all can wait for that.
-                    ranks.gather(None)
+                folder._end_badly(Ending.of(error))
                 raise
 
     @property
@@ -81,8 +79,9 @@ class RunFolder:
     ) -> None:
         """Make the folder this run's, with `notes` for the report, at a `place` in its data."""
         store, doing = self.checkpoints, f"writing in {self.path}"
-        store.run, store.writer = run, writer
+        store.run, store.writer, self.cautions = run, writer, notes["cautions"]
         self.rollbacks = store.write(doing, lambda: self._write_opening_files(run, notes))
+        self._is_claimed = True
         store.clear_up()
         if store.start and self.is_new_branch:
             self._take_over(store.start, run, place)
@@ -118,7 +117,7 @@ class RunFolder:
                 file.write(text)
         tell_caller(error=f"{cause}\n{details}")
         with suppress(OSError):
-            if hasattr(self.checkpoints, "run"):
+            if self._is_claimed:
                 self._write_notes({"ending": Ending("failed", cause)._asdict()})
                 write_report([self.path], self.path / REPORT_FILE)
 
@@ -135,7 +134,9 @@ class RunFolder:
     def _end_badly(self, ending: Ending) -> None:
         """A command that has not claimed the folder leaves it as it is."""
         with suppress(OSError, LlamatrainError):
-            if hasattr(self.checkpoints, "run"):
+            if self._is_claimed and not self.ranks.is_first:
+                time.sleep(REPORT_SECONDS)  # The other ranks may be beyond any collective call.
+            elif self._is_claimed:
                 self.lock.check()
                 self._write_notes({"ending": ending._asdict()})
                 self.write_report()

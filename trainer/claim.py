@@ -52,11 +52,11 @@ def claim_run(
     if record.commit:
         summary["Model"] += f"\nat commit {record.commit}"
     notes = cautions(data) + doubts(args, data, plan)
-    run.claim(record, writer, {"summary": summary}, order.state_dict())
+    run.claim(record, writer, {"summary": summary, "cautions": notes}, order.state_dict())
     if start and not run.has_rolled_back:
         resume.say_changes(record, args.given, start, data, as_branch)
     if not run.has_rolled_back:
-        open_run(run, summary, data, notes)
+        open_run(run, summary, data)
     return True
 
 

@@ -83,7 +83,7 @@ class SignalHandler:
         said = False
         with open(reader, "rb", buffering=0) as pipe:
             for number in filter(SIGNALS.__contains__, map(ord, iter(lambda: pipe.read(1), b""))):
-                # deepspeed follows the first Ctrl-C with a SIGTERM. torchrun makes one of the second.
+                # deepspeed adds a SIGTERM to the first Ctrl-C. torchrun makes one of the second.
                 is_second = self._interrupts and "TORCHELASTIC_RUN_ID" in os.environ
                 self._interrupts += number == signal.SIGINT or (
                     is_second and number == signal.SIGTERM

@@ -13,7 +13,7 @@ from data.order.steps import Order
 from data.splits import Splits, named_parts
 from data.statistics import account, describe, describe_mixture, describe_training
 from model.build import ModelSpec
-from runs.endings import Ending
+from runs.endings import RECORDED, Ending
 from runs.folder import RunFolder
 from runs.metrics import DISCARDED_FILE, read_metrics
 from trainer.planning.plan import Plan
@@ -78,13 +78,12 @@ def doubts(args: RunArguments, data: Splits, plan: Plan) -> list[str]:
     return notes
 
 
-def open_run(run: RunFolder, summary: dict[str, str], data: Splits, notes: list[str]) -> None:
+def open_run(run: RunFolder, summary: dict[str, str], data: Splits) -> None:
     rows = (f"{name:7} {text}".replace("\n", "\n" + " " * 8) for name, text in summary.items())
     for line in [*rows, *account(data)]:
         log.info("%s", line)
-    for note in notes:
-        log.warning("%s", note)
-    run.note()  # With those warnings.
+    for note in run.cautions:
+        log.warning("%s", note, extra=RECORDED)
     if start := run.checkpoints.start:
         log.info("Resuming from %s", near(start.path))
     elif run.logged_step:
@@ -109,8 +108,8 @@ def close_run(run: RunFolder, trainer: SFTrainer, stop: Stop | None, verb: str) 
             Ending("stopped early", why),
             f"{said[:-1]} of {steps}, stopped early: {why}.",
         )
-    _say_result(run, trainer, said)
-    run.note(finished=True, ending=ending._asdict())
+    notes = _say_result(run, trainer, said)
+    run.note(finished=True, ending=ending._asdict(), cautions=run.cautions + notes)
     if not (best := run.checkpoints.best):
         return
     for line in read_metrics(run.path) if run.ranks.is_first else []:
@@ -126,10 +125,11 @@ def close_run(run: RunFolder, trainer: SFTrainer, stop: Stop | None, verb: str) 
     log.info("Next: %s %s --model.source %s%s", verb, name, shlex.quote(near(run.path)), rest)
 
 
-def _say_result(run: RunFolder, trainer: SFTrainer, said: str) -> None:
+def _say_result(run: RunFolder, trainer: SFTrainer, said: str) -> list[str]:
+    """Returns what it warned of."""
     state, best, by = trainer.state, run.checkpoints.best, trainer.args.best_by
     start, final = getattr(state, f"start_eval_{by}"), getattr(state, f"eval_{by}")
-    now, earlier = best and getattr(best.state, f"eval_{by}"), list(run.warnings.said)
+    now, notes = best and getattr(best.state, f"eval_{by}"), []
     if not best:
         log.info("%s No checkpoint was saved.", said)
     else:
@@ -138,12 +138,15 @@ def _say_result(run: RunFolder, trainer: SFTrainer, said: str) -> None:
     if final is not None:
         log.info("Final eval %s %.4f", by, final)
     if None not in (now, start) and (now >= start if by == "loss" else now <= start):
-        log.warning("no checkpoint beat the start: the model was at least as good before training")
+        notes.append("no checkpoint beat the start: the model was at least as good before training")
     if state.skipped_steps:
-        log.warning("%d of %d updates were skipped", state.skipped_steps, state.step)
+        notes.append(f"{state.skipped_steps} of {state.step} updates were skipped")
     if state.left_out_steps:
-        log.warning("%d steps were left out; the report names their records", state.left_out_steps)
+        notes.append(f"{state.left_out_steps} steps were left out; the report names their records")
+    for note in notes:
+        log.warning("%s", note, extra=RECORDED)
     for event in run.rollbacks:
         log.info("Rolled back: %s", event)
-    for message in earlier:
+    for message in (*run.cautions, *run.warnings.said):
         log.info("Warned earlier: %s", shorten(message.partition("\n")[0].rstrip(":"), 160))
+    return notes
