@@ -9,22 +9,27 @@ The work runs in child processes. This module imports no other of ours, since th
 `config` and `data`, may be the caller's own.
 """
 
+import datetime
 import hashlib
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from decimal import Decimal
 from io import StringIO
 from pathlib import Path
 from typing import IO, Any
+from uuid import UUID
 
 import pandas as pd
 
@@ -107,7 +112,7 @@ def _flags(options: Mapping[str, Any], owner: str, prefix: str = "") -> Iterator
             yield from _flags(value, owner, f"{name}.")
             continue
         is_records = key in DATA and isinstance(value, list | tuple) and _are_records(value)
-        is_list = isinstance(value, list | tuple) and not is_records and key != "optim.betas"
+        is_list = isinstance(value, list | tuple | set) and not is_records and key != "optim.betas"
         for number, item in enumerate(value if is_list else [value]):
             if key in DATA and not isinstance(item, str | os.PathLike | None):
                 item = _data_file(item, key)
@@ -136,45 +141,66 @@ def _place(identity: bytes) -> Path:
 
 def _data_file(data: Any, key: str) -> Path:
     """A line for each row, so a message's line 1 is the first row."""
+    is_dataset = hasattr(data, "with_format")
     if isinstance(data, pd.DataFrame):
         if not data.columns.is_unique:
             raise UserError(f"{key} has two columns of one name; rename one")
-        how = {"double_precision": 15, "date_format": "iso", "default_handler": str}
-        lines: Any = [data.to_json(orient="records", lines=True, **how)]
-    elif hasattr(data, "to_parquet") or (isinstance(data, list | tuple) and _are_records(data)):
-        rows = data.with_format(None) if hasattr(data, "with_format") else data
-        lines = (json.dumps(_plain(row), default=str) + "\n" for row in rows)
-    else:
+        # pandas makes floats of whole numbers that have a blank among them.
+        gappy = [name for name in data.select_dtypes("float") if data[name].hasnans]
+        whole = [name for name in gappy if (data[name].dropna() % 1 == 0).all()]
+        data = data.astype(dict.fromkeys(whole, "Int64")).to_dict("records")
+    elif not (is_dataset or (isinstance(data, list | tuple) and _are_records(data))):
         raise UserError(
             f"{key} is a {type(data).__name__}, but must be a path, a DataFrame, a Dataset or a "
             "list of dicts"
         )
     digest = hashlib.sha256()
-    with tempfile.NamedTemporaryFile(dir=_place(b"").parent, delete=False) as file:
-        for line in lines:
-            digest.update(content := line.encode())
-            file.write(content)
-    return Path(file.name).replace(_place(digest.digest()) / f"{key.rpartition('.')[2]}.jsonl")
+    with tempfile.NamedTemporaryFile(dir=_place(b"").parent) as file:
+        for number, row in enumerate(data, 1):
+            try:
+                line = json.dumps({str(k): _as_json(v, is_dataset) for k, v in row.items()}) + "\n"
+            except (TypeError, AttributeError) as error:
+                raise UserError(f"{key}, row {number} cannot be read: {error}") from error
+            digest.update(line.encode())
+            file.write(line.encode())
+        file.flush()
+        path = _place(digest.digest()) / f"{key.rpartition('.')[2]}.jsonl"
+        if not (path.exists() and path.stat().st_size == file.tell()):
+            shutil.copyfile(file.name, path)
+    return path
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
-    """Arrow gives every nested object the keys of all the others, as None."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+def _as_json(value: Any, from_arrow: bool) -> Any:
+    """Arrow gives every nested object the keys of all the others, as None, and its lists come out
+    of pandas as arrays."""
+    if hasattr(value, "tolist"):
+        return _as_json(value.tolist(), from_arrow=True)
     if isinstance(value, Mapping):
-        return {k: _plain(v, depth + 1) for k, v in value.items() if v is not None or not depth}
-    return [_plain(inner, depth) for inner in value] if isinstance(value, list) else value
+        kept = (key for key in value if not (from_arrow and value[key] is None))
+        return {key: _as_json(value[key], from_arrow) for key in kept}
+    if isinstance(value, list | tuple):
+        return [_as_json(inner, from_arrow) for inner in value]
+    if pd.isna(value) is True:
+        return None
+    is_worded = isinstance(
+        value, datetime.date | datetime.time | datetime.timedelta | Decimal | UUID
+    )
+    return str(value).removesuffix(" 00:00:00") if is_worded else value
 
 
 def _function_file(function: Callable[..., Any], owner: str) -> str:
     import cloudpickle
 
-    # The child has our modules under these names, so the caller's go along whole.
-    ours = {path.stem for path in HERE.iterdir()}
+    # The child has our modules under names such as `config`. So the caller's own modules go along
+    # whole, with what they have imported.
+    ours, here = {path.stem for path in HERE.iterdir()}, Path.cwd()
+    files = ((name, getattr(m, "__file__", None)) for name, m in list(sys.modules.items()))
     hidden = [
-        module
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] in ours
-        and not (getattr(module, "__file__", None) or "").startswith(f"{HERE}{os.sep}")
+        sys.modules[name]
+        for name, file in files
+        if isinstance(file, str) and not Path(file).is_relative_to(HERE)
+        if (top := name.partition(".")[0]) in ours
+        or file.startswith((f"{here / top}.", f"{here / top}/"))
     ]
     name = re.sub(r"\W", "_", getattr(function, "__name__", "function"))
     stub = _place(owner.encode()) / "function.py"
@@ -186,6 +212,16 @@ def _function_file(function: Callable[..., Any], owner: str) -> str:
             (pickled := stub.with_suffix(".pickle")).write_bytes(cloudpickle.dumps(function))
         except Exception as error:
             raise UserError(f"{name} cannot be sent to the run's process: {error}") from error
+    code, noted = getattr(function, "__code__", None), stub.with_suffix(".txt")
+    plain = [c for c in code.co_consts if isinstance(c, int | float | str)] if code else ()
+    body = repr(code and (code.co_code, code.co_names, plain))
+    if owner.startswith("train") and noted.exists() and noted.read_text() != body:
+        warnings.warn(
+            f"{name} has changed since the last call with this output_dir. A run that goes on "
+            "compares its new scores with the old ones; for a fresh start, name another",
+            stacklevel=2,
+        )
+    noted.write_text(body)
     paths = [os.path.abspath(path) for path in sys.path]
     stub.write_text(STUB.format(paths=paths, pickled=str(pickled), name=name), encoding="utf-8")
     return f"{stub}:{name}"

@@ -28,7 +28,7 @@ def main(
         from runs.folder import RunFolder
         from runs.resume import history_of, open_start, with_run_defaults
         from runs.sinks.local import LossHistory, MetricsFile, TensorBoard, Terminal
-        from runs.sinks.trackers import Tracker
+        from runs.sinks.trackers import Trackers
         from tasks import TASKS
         from trainer.claim import claim_run
         from trainer.data import load_data
@@ -41,17 +41,19 @@ def main(
         from trainer.summary import close_run
 
         with (
+            Trackers(given) as trackers,
             join_ranks(given) as ranks,
             RunFolder.open(given, ranks) as run,
             Watchdog(given.train.hang_minutes, run) as watchdog,
         ):
+            data = None
             while True:  # After a rollback the run resumes, just as a repeated command would.
                 args = with_run_defaults(given, run)  # A run in the folder is continued.
                 checkpoints = run.checkpoints
                 with ranks.reading("the model and the data"):
                     task = TASKS[args.task](args)  # The records to read and the loss: lm, dpo, ...
                     source = open_start(args.model, checkpoints.start)  # None for a new model.
-                    vocabulary, data = load_data(args, task.records, source, run)
+                    vocabulary, data = load_data(args, task.records, source, run, data)
                     model = build_model(args, source, vocabulary, data.seq_len, task.head)
                     task.open(model, data)  # What else it needs, such as a teacher.
                     evaluator = Evaluator(args, task, model, data)  # The best eval loss is kept.
@@ -66,8 +68,7 @@ def main(
                 tune_allocator(plan.setup.device, plan.setup.stage)
                 # The loss history is a pickled DataFrame.
                 sinks = [MetricsFile(run.path), LossHistory(run.path), TensorBoard(run.path)]
-                sinks += [Terminal(plan.rates.steps)]
-                sinks += [Tracker(run.path, name) for name in args.train.report_to or ()]
+                sinks += [Terminal(plan.rates.steps), trackers]
                 trainer_class = SFTrainer  # Its checkpoints go through torch.save.
                 if plan.deepspeed:  # These go through the engine's. Its import takes seconds.
                     from trainer.deepspeed import DeepSpeedTrainer
@@ -75,7 +76,6 @@ def main(
                     trainer_class = DeepSpeedTrainer
                 parts = model, task, schedule, plan, evaluator, checkpoints, sinks
                 trainer = trainer_class(args.train, args.optim, *parts)
-                task.prepare(data, trainer)
                 loader = task.loader(order, trainer.runner)
                 stop = trainer.train(loader, run.left_out, signals, watchdog)
                 if not isinstance(stop, Spike):

@@ -15,7 +15,8 @@ from config.arguments import DataArguments
 from config.errors import UserError
 from data.examples import Examples, Indices
 from data.records.corpus import Corpus
-from data.records.fields import IN_MESSAGE, USED, bad_records, refuse_bad_records
+from data.records.fields import IN_MESSAGE, USED
+from data.records.invalid import bad_records, refuse_bad_records
 from data.records.rows import Columns
 from data.records.schemas import CHATS_OR_TEXT, PAIRS, RecordKind
 from data.records.sources import Selection, Source, find_source, hint_at_streaming, short_names
@@ -56,6 +57,7 @@ class Splits:
     weights: list[float] | None = None
     stream: Stream | None = None
     shifts_windows: bool = False
+    system: str = ""  # The prompt that all training chats share, for the saved template.
 
     @property
     def is_held_out(self) -> bool:
@@ -168,7 +170,8 @@ def check_examples(examples: Examples, seq_len: int) -> Examples:
     corpus, bad = examples.corpus, examples.counts["invalid"]
     if bad and not (len(examples) or examples.counts["dropped"]):
         raise UserError(f"the data has nothing but {bad_records(bad, examples.tally.invalid)}")
-    refuse_bad_records(0 if corpus.skips_invalid else bad, examples.tally.invalid)
+    if not corpus.skips_invalid:
+        refuse_bad_records(bad, examples.tally.invalid)
     if corpus.columns.default_system and corpus.for_training and not examples.tally.systems:
         raise UserError("--data.system has no effect, since the data has no chats")
     if examples.counts["dropped"] and not len(examples):

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,10 @@ from transformers import PreTrainedTokenizerFast
 from data.examples import Examples
 from data.files.remote import File
 from data.order.steps import Order
-from data.records.fields import IGNORED, NOTED, USED, Note, bad_records
+from data.records.fields import IGNORED, NOTED, USED, Note
+from data.records.invalid import bad_records
 from data.records.schemas import PROMPTS
-from data.records.sources import EVAL_SPLITS, Source, short_names, split_of
+from data.records.sources import EVAL_SPLITS, SPARE_WORKBOOK, Source, short_names, split_of
 from data.splits import MOST_SOURCES, Splits
 from data.tokens.tokenizer import is_byte_level
 
@@ -105,6 +107,9 @@ def cautions(splits: Splits) -> list[str]:
     tests = [file for file in files if split_of(Path(file.name)) in EVAL_SPLITS]
     if 0 < len(tests) < len(files):
         notes.append(f"{tests[0]} is named as eval data, but --data.train names it, so is trained")
+    left_out = (entry for source in train.corpus.sources for entry in source.left_out.items())
+    for book in islice((file for file, why in left_out if why == SPARE_WORKBOOK), 1):
+        notes.append(f"{book} lies beside other data and is left out; name it to train on it")
     if divided := train.counts["divided"]:
         notes.append(
             f"the chat template rewrites earlier turns, so {divided:,} conversations are trained "

@@ -22,7 +22,6 @@ class Vocabulary:
     # Tokens whose rows the source has not learnt:
     added: range = range(0)  # Its tokenizer lacks them, though it may have spare rows.
     unused: Collection[str] = ()  # The template's, where it was never trained on chats with them.
-    system: str = ""  # The prompt that all training chats share, for the saved template.
 
 
 def open_vocabulary(

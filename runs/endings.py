@@ -1,11 +1,8 @@
-"""How a run ended, what it warned of and where it was rolled back, as run.json records them."""
+"""How a run ended and where it was rolled back, as run.json records them."""
 
-import logging
 from typing import Any, NamedTuple
 
 from config.errors import DivergedError, LlamatrainError, first_line
-
-MOST_WARNINGS = 30
 
 
 class Ending(NamedTuple):
@@ -20,35 +17,17 @@ class Ending(NamedTuple):
         return cls("diverged" if isinstance(error, DivergedError) else "failed", why)
 
 
-class Warnings(logging.Handler):
-    """The distinct ones, over all of a run's commands. A step's own is in its line of metrics."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.said: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno == logging.WARNING and not hasattr(record, "is_recorded"):
-            self.add([record.getMessage()])
-
-    def add(self, messages: list[str]) -> None:
-        self.said = list(dict.fromkeys([*self.said, *messages]))[-MOST_WARNINGS:]
-
-
-RECORDED = {"is_recorded": True}  # The `extra` of a warning that the run keeps in another way.
-
-
 class Rollback(NamedTuple):
     step: int  # At which the loss jumped.
-    level: float | None
-    loss: float | None
+    before: float | None  # The loss of fixed examples.
+    after: float | None
     back_to: int
     left_out: list[int]  # Steps that are not trained from now on.
 
     @property
     def cause(self) -> str:
-        was = "" if self.level is None else f" from {self.level:.3g}"
-        now = "no finite number" if self.loss is None else f"{self.loss:.3g}"
+        was = "" if self.before is None else f" from {self.before:.3g}"
+        now = "no finite number" if self.after is None else f"{self.after:.3g}"
         return f"at step {self.step} the loss jumped{was} and stayed up, at {now}"
 
     def __str__(self) -> str:

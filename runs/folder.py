@@ -1,33 +1,32 @@
 """The run folder, and where a command takes up its run. Nothing in it changes before `claim`."""
 
-import logging
 import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
 from config.arguments import OPTIONS, RunArguments
-from config.errors import DivergedError, LlamatrainError, UserError, first_line, tell_caller
+from config.errors import LlamatrainError, UserError, first_line, tell_caller
 from config.files import DRAFT, STATE_FILE, made
 from config.logs import log, near
 from model.writers import ModelWriter
 from parallel.ranks import Ranks
 from runs.checkpoint import Checkpoint, best_of
-from runs.endings import Ending, Rollback, Warnings, rollbacks_in
+from runs.endings import Ending, Rollback, rollbacks_in
 from runs.lock import FolderLock
 from runs.metrics import last_logged_step, read_metrics, replace_metrics
 from runs.report.page import REPORT_FILE, write_report
 from runs.run_file import read_run_file, write_config_file, write_run_file
+from runs.sinks.run_log import RunLog
 from runs.state import RunRecord
 from runs.store import CheckpointStore, find_checkpoints
 
 JOB_LOGS = (".log", ".out", ".err")  # A shell or a scheduler may have put these there first.
-LOG_FILE, TOO_LARGE_FILE = "train.log", "out-of-memory.log"
+TOO_LARGE_FILE = "out-of-memory.log"
 REPORT_SECONDS = 2  # For the first rank, before the launcher ends it along with one that failed.
 SHARING_SECONDS = 10  # A network file system may be slow to show a new folder.
 
@@ -39,13 +38,11 @@ class RunFolder:
         self.earlier: RunRecord | None = None  # The run that this command must agree with.
         self.logged_step, self.finished = 0, False
         self.rollbacks: list[Rollback] = []
-        self.warnings = Warnings()
         self.cautions: list[str] = []  # Warnings that each command works out anew.
         self.too_large: list[str] = []
         self.has_rolled_back = False  # In this command.
         self._resume_from, self._is_claimed = resume_from, False
-        # Holds the log back until the folder is known to be this run's.
-        self._log = MemoryHandler(capacity=0, flushOnClose=False)
+        self.log = RunLog(path)
 
     @classmethod
     @contextmanager
@@ -53,9 +50,8 @@ class RunFolder:
         assert args.output_dir
         folder = cls(Path(args.output_dir), ranks, args.resume_from)
         with ExitStack() as stack:
-            log.addHandler(folder._log)
-            log.addHandler(folder.warnings)
-            stack.callback(folder._close_log)
+            log.addHandler(stack.enter_context(closing(folder.log)))
+            stack.callback(log.removeHandler, folder.log)
             try:
                 ranks.on_first(f"opening --output_dir {folder.path}", lambda: folder._enter(stack))
                 tell_caller(output_dir=str(folder.path))
@@ -99,7 +95,7 @@ class RunFolder:
 
     def _write_notes(self, notes: dict[str, Any]) -> None:
         if stored := read_run_file(self.path):
-            said = {"warnings": self.warnings.said} if self.ranks.is_first else {}
+            said = {"warnings": self.log.warnings} if self.ranks.is_first else {}
             write_run_file(self.path, self.checkpoints.run, stored | said | notes)
 
     def roll_back(self, event: Rollback) -> None:
@@ -112,9 +108,7 @@ class RunFolder:
         text = f"error: {cause}\n{details}"
         with suppress(OSError):
             os.write(2, text.encode())
-        if (self.path / LOG_FILE).exists():
-            with suppress(OSError), (self.path / LOG_FILE).open("a", encoding="utf-8") as file:
-                file.write(text)
+        self.log.append(text)
         tell_caller(error=f"{cause}\n{details}")
         with suppress(OSError):
             if self._is_claimed:
@@ -180,7 +174,8 @@ class RunFolder:
     def _find_start(self) -> None:
         resume_from = self._resume_from
         self.checkpoints.read()
-        self.checkpoints.start = self.checkpoints.latest
+        store = self.checkpoints
+        store.start = store.last_resumable if self.has_rolled_back else store.latest
         found = self.ranks.on_first(f"reading {self.path}", self._read_run)
         stored, self.logged_step, self.too_large = found
         if stored and self.logged_step:  # A run that never logged a step leaves nothing to protect.
@@ -209,6 +204,10 @@ class RunFolder:
     def _take_over(self, start: Checkpoint, run: RunRecord, place: dict[str, Any]) -> None:
         """A branch gets its own copy of its start, and of the best checkpoint before that."""
         state = replace(start.state, loader=start.state.loader | place)
+        if state.jumped_at:
+            log.warning(
+                "the loss was up since step %d; an earlier start may be sounder", state.jumped_at
+            )
         if run.data_fingerprint != start.run.data_fingerprint:
             state.has_new_data = True
         had_stopped = 0 < run.settings["train.early_stopping"] <= state.stale_evals
@@ -222,7 +221,8 @@ class RunFolder:
             state.has_new_data = True
         self.checkpoints.start = replace(start, state=state)
         # Under our settings, so that the command can be repeated before the first save.
-        ours = replace(run, layout=start.run.layout, settings=run.settings | {"train.save": "all"})
+        settings = run.settings | {"train.save": "all"}
+        ours = replace(run, layout=start.run.layout, system=start.run.system, settings=settings)
         before = find_checkpoints(start.path.parent).own
         best = best_of([c for c in before if c.state.step <= start.state.step])
         self.checkpoints.take_copy(replace(start, state=state, run=ours))
@@ -234,9 +234,8 @@ class RunFolder:
     def _write_opening_files(self, run: RunRecord, notes: dict[str, Any]) -> list[Rollback]:
         resumes, own = [], read_run_file(self.path) or {}
         own = own if own.get("id") == run.id else {}
-        self.warnings.said, now = own.get("warnings", []), self.warnings.said
-        self.warnings.add(now)
-        notes = notes | {"rollbacks": own.get("rollbacks", []), "warnings": self.warnings.said}
+        self.log.open(own.get("warnings", []))
+        notes = notes | {"rollbacks": own.get("rollbacks", []), "warnings": self.log.warnings}
         if start := self.checkpoints.start:
             home, step = start.path.parent, start.state.step
             stored = read_run_file(home) or {}
@@ -248,23 +247,7 @@ class RunFolder:
         write_config_file(self.path, run)
         if start and self.is_new_branch:
             replace_metrics(self.path, read_metrics(home, step))
-        if not self._log.target:
-            self._open_log()
         return rollbacks_in(notes)
-
-    def _open_log(self) -> None:
-        logging.raiseExceptions = False  # A full disk is reported by the write that matters.
-        file = logging.FileHandler(self.path / LOG_FILE, encoding="utf-8")
-        file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        self._log.setTarget(file)
-        self._log.flush()
-
-    def _close_log(self) -> None:
-        log.removeHandler(self._log)
-        log.removeHandler(self.warnings)
-        with suppress(OSError):
-            if self._log.target:
-                self._log.target.close()
 
 
 def _is_same_course(run: RunRecord, other: RunRecord) -> bool:

@@ -54,7 +54,7 @@ def upgraded(raw: dict[str, Any], logged_step: int = 0) -> dict[str, Any]:
         raw |= {"origin": [0, 0.0], "loader": _as_places(raw)}
     if raw["format_version"] <= 3:
         ending = {"ending": {"kind": "finished", "why": ""}} if raw.get("finished") else {}
-        raw = raw | ending | {"commit": None}
+        raw = raw | ending | {"commit": None, "system": ""}
     return raw | {"format_version": FORMAT_VERSION}
 
 

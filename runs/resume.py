@@ -109,10 +109,8 @@ def history_of(folder: RunFolder, order: Order) -> History:
         order.data.fingerprint,
     ):
         origin = [step, order.epoch]
-    return History(
-        *(settings, earlier.given, earlier.layout, earlier.steps, step, origin),
-        *(folder.is_new_branch, folder.too_large),
-    )
+    run = settings, earlier.given, earlier.layout, earlier.steps
+    return History(*run, step, origin, folder.is_new_branch, folder.too_large)
 
 
 def refuse_other_run(run: RunRecord, folder: RunFolder, order: Order, added_tokens: bool) -> None:

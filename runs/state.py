@@ -54,6 +54,7 @@ class RunRecord:
     origin: list[float]  # The step and the epoch from which epochs are counted in today's steps.
     architecture: dict[str, Any]  # What a config.json says and no weight's shape does.
     commit: str | None  # What a source's name on the hub stood for.
+    system: str  # The default prompt that its saved template adds.
 
     @property
     def best_by(self) -> str:
@@ -97,9 +98,10 @@ class TrainState:
     recent_losses: tuple[float, ...] = ()
     jumped_losses: tuple[float, ...] = ()  # Those since `jumped_at`, all far above the recent ones.
     jumped_at: int | None = None
-    usual_sample_loss: float | None = None  # At the last evaluation that showed no jump.
+    probes: tuple[tuple[int, float], ...] = ()  # The last two, each after its step.
+    probe_at_jump: float | None = None
     floor_step: int = 0  # No rollback goes behind it.
-    grace_until: int = 0  # Up to this step the loss may find a new level.
+    course_step: int = 0  # After which the loss has had to find its level anew.
     left_out_steps: int = 0
 
     @property
@@ -107,11 +109,10 @@ class TrainState:
         """No rollback can undo the steps up to this one."""
         return max((self.jumped_at or self.step + 1) - LEAD - 1, self.floor_step)
 
-    def change_course(self, grace: int = 10) -> None:
+    def change_course(self) -> None:
         """From here on the run has other data, another schedule, or more weights to train."""
-        self.floor_step, self.grace_until = self.step, self.step + grace
-        self.recent_losses = self.jumped_losses = ()
-        self.jumped_at = self.usual_sample_loss = None
+        self.floor_step = self.course_step = self.step
+        self.recent_losses, self.jumped_losses, self.jumped_at, self.probes = (), (), None, ()
 
     def shortfall(self, by: str) -> float | None:
         return shortfall(self.eval_loss, self.eval_score, by)

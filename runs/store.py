@@ -80,6 +80,13 @@ class CheckpointStore:
     def best(self) -> Checkpoint | None:
         return best_of(self.checkpoints)
 
+    @property
+    def last_resumable(self) -> Checkpoint | None:
+        return next((c for c in reversed(self.checkpoints) if c.resumable), None)
+
+    def best_until(self, step: int) -> Checkpoint | None:
+        return best_of([c for c in self.checkpoints if c.state.step <= step])
+
     def read(self) -> None:
         """Find the checkpoints, passing over damaged ones until the latest and best are sound."""
         self.checkpoints, self.damaged = self.ranks.on_first(
@@ -184,6 +191,8 @@ class CheckpointStore:
         ours = [c for c in self.checkpoints if OUR_NAME.fullmatch(c.path.name)]
         sound = [c for c in self.checkpoints if c.state.step <= settled]
         spared = [self.best, best_of(sound), *sound[-1:]]
+        if self.checkpoints and settled < self.checkpoints[-1].run.steps:  # The run goes on.
+            spared += [c for c in sound if c.resumable][-1:]
         return [c for c in ours[:-keep_last] if c in sound and c not in spared and not c.is_kept]
 
     @contextmanager

@@ -26,6 +26,8 @@ from parallel.runner import ModelRunner
 from runs.checkpoint import Checkpoint
 from tasks.scoring.functions import Scorer
 
+PROBE_TOKENS = 768
+
 
 class Host(Protocol):
     """What a task may ask of the trainer."""
@@ -94,6 +96,10 @@ class Task:
             for shard, batch in collated
         )
         return Step(batches, examples, self.count(examples))
+
+    def probe(self, data: Splits) -> Examples:
+        """A few examples whose loss shows whether the weights are still sound."""
+        return data.train.spread(max(int(PROBE_TOKENS / data.train.lengths.mean()), 4))
 
     def eval_steps(self, examples: Examples) -> list[Indices]:
         """Evaluation is one step, unless the loss depends on which examples share one."""

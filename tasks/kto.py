@@ -98,6 +98,10 @@ class Kto(WithReference):
     def shuffle(self, examples: int, epoch: int) -> Indices:
         return super().shuffle(examples, 0)
 
+    def probe(self, data: Splits) -> Examples:
+        """The reference knows how these are mismatched."""
+        return data.train_sample
+
     def eval_steps(self, examples: Examples) -> list[Indices]:
         size = self.batch_size
         return np.split(np.arange(len(examples)), range(size, len(examples), size))

@@ -1,5 +1,6 @@
 """api.py, called here and, from an installed wheel, in a real notebook kernel."""
 
+import json
 import os
 
 import pandas as pd
@@ -38,6 +39,20 @@ def test_each_kind_of_data_trains_as_a_file_does_and_the_verbs_follow(tmp_path):
     replies = api.generate(prompts=["-cat", "dog"], **how)
     assert api.generate(prompt="-cat", **how) == replies["reply"][0]
     assert (api.export(model=source, to=tmp_path / "out") / "model.safetensors").exists()
+
+
+def test_cells_keep_their_spelling(tmp_path):
+    frame = pd.DataFrame({"price": [19.99, 1.5], "count": [42, None], "reply": "ok"})
+    frame["day"] = pd.to_datetime(["2024-03-05", None])
+    call = {"name": "f", "arguments": {"unit": None}}
+    rows = [json.loads(x) for x in api._data_file(frame, "data.train").read_text().splitlines()]
+    assert (
+        json.dumps(rows[0]) == '{"price": 19.99, "count": 42, "reply": "ok", "day": "2024-03-05"}'
+    )
+    assert (rows[1]["count"], rows[1]["day"]) == (None, None)
+    assert json.loads(api._data_file([{"call": call}], "data.train").read_text()) == {"call": call}
+    with pytest.raises(api.UserError, match="row 1"):
+        api._data_file([{"text": b"bytes"}], "data.train")
 
 
 def test_a_mistake_raises_the_command_lines_message(tmp_path):

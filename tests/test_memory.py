@@ -4,6 +4,7 @@ import json
 
 import faults
 import pytest
+import torch
 from helpers import (
     REWARDS,
     ROOT,
@@ -21,6 +22,8 @@ from helpers import (
     words,
     zero_file,
 )
+
+from parallel.runner import ModelRunner
 
 GRPO = (
     f"--task grpo --grpo.reward {REWARDS}:always_a_signal --grpo.max_new_tokens 4 --grpo.updates 2"
@@ -47,6 +50,17 @@ def test_the_step_is_taken_again_in_smaller_parts(tmp_path, chats, base, flags):
     assert "out of memory, so the run goes on with --train.micro_batch_size" in said
     assert_same_weights(tmp_path / "run", tmp_path / "calm", 1e-6)
     assert_same_curves(tmp_path / "run", tmp_path / "calm", 1e-4)
+
+
+def test_the_reference_of_dpo_is_measured_in_smaller_parts(tmp_path, chats, base, monkeypatch):
+    def per_document(runner, *args, original=ModelRunner.per_document):
+        torch.empty(2**50 * (runner.micro_batch_size > 2))
+        return original(runner, *args)
+
+    monkeypatch.setattr(ModelRunner, "per_document", per_document)
+    pairs = data_for("--task dpo", tmp_path, chats)
+    said = ok(tiny_run(pairs, tmp_path / "run", SHORT, "--task dpo --model.source", base)).err
+    assert "goes on with --train.micro_batch_size 2" in said
 
 
 def test_recomputing_is_the_last_resort_and_a_resume_starts_with_it(tmp_path, chats):

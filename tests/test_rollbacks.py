@@ -67,6 +67,7 @@ def left_out(run):
         (45, "--train.save model", 0),
         (76, "", 60),
         (80, "", 60),
+        (77, "--train.eval_every 0", 0),
     ],
 )
 def test_weights_that_are_ruined_once_end_as_if_unharmed(
@@ -154,6 +155,36 @@ def test_hard_batches_are_no_spike(tmp_path, data, clean):
         ok(tiny_run(data, tmp_path, RUN, "--train.max_bad_steps 26"))
     assert rollbacks(tmp_path) == []
     assert_same_weights(tmp_path, clean)
+
+
+def test_single_examples_that_are_easy_or_hard_are_no_spike(tmp_path):
+    easy = [{"prompt": "go", "response": "yes"}] * 120
+    hard = [{"prompt": "go", "response": str(7**n)} for n in range(20, 100)]
+    data = write_jsonl(tmp_path / "a.jsonl", easy + hard)
+    ok(tiny_run(data, tmp_path / "run", "--train.batch_size 1 --train.max_steps 400"))
+    assert rollbacks(tmp_path / "run") == []
+
+
+def test_a_run_that_grows_within_a_jump_or_whose_file_is_edited_is_mended(tmp_path, data):
+    own = shutil.copy(data, tmp_path / "own.jsonl")
+    with faults.ruined_once(45):
+        ok(tiny_run(own, tmp_path / "run", RUN, "--train.stop_at_step 48"))
+    with faults.ruinous_update(lambda *_: own.write_text("") and False):
+        ok(tiny_run(own, tmp_path / "run", RUN, "--train.max_steps 82"))
+    assert (
+        len(rollbacks(tmp_path / "run")) == 1 and metrics(tmp_path / "run")[-1]["eval_loss"] < 1.5
+    )
+
+
+def test_checkpoints_of_the_model_alone_outlive_a_rollback(tmp_path, data):
+    def when(number, _):
+        if number == 2 and rollbacks(tmp_path):
+            raise KeyboardInterrupt
+        return number == 70
+
+    with faults.ruinous_update(when):
+        call(tiny_run(data, tmp_path, RUN, "--train.save model --train.keep_every 20"))
+    assert saved_steps(tmp_path) == [20, 40, 60]
 
 
 def test_other_data_at_a_branch_and_released_weights_are_no_spike(tmp_path, data, clean):

@@ -7,7 +7,9 @@ import pytest
 from helpers import (
     assert_same_weights,
     chat_records,
+    evaluate,
     inspect,
+    metrics,
     ok,
     refused,
     targets,
@@ -17,7 +19,7 @@ from helpers import (
     write_jsonl,
     write_table,
 )
-from openpyxl import Workbook
+from openpyxl import Workbook, load_workbook
 from transformers import AutoTokenizer
 
 from data.files.cells import shown
@@ -66,6 +68,7 @@ def workbook(path, **sheets):
         (date(2024, 3, 5), "dd/mm/yyyy", "05/03/2024"),
         (datetime(2024, 3, 5, 14, 7), "[$-409]d mmm yy h:mm AM/PM;@", "5 Mar 24 2:07 PM"),
         (time(0, 7, 9), "mm:ss", "07:09"),
+        (time(0, 1, 2, 300000), "mm:ss.0", "01:02.3"),
         (timedelta(hours=30, minutes=5), "[h]:mm", "30:05"),
     ],
 )
@@ -108,6 +111,25 @@ def test_a_workbook_beside_other_data_is_left_out(tmp_path):
     assert targets(tmp_path) == [["from the book</s>"]]
     write_table(tmp_path / "a.csv", [{"prompt": "a", "response": "from the table"}])
     assert targets(tmp_path) == [["from the table</s>"]]
+    assert "a.xlsx lies beside other data" in ok("inspect --data.train", tmp_path).out
+    (tmp_path / "a.csv").rename(tmp_path / "test.csv")
+    (tmp_path / "a.xlsx").rename(tmp_path / "train.xlsx")
+    assert targets(tmp_path) == [["from the book</s>"]]
+
+
+def test_merged_cells_a_dated_title_and_a_repeated_header_are_read_as_they_look(tmp_path):
+    header = ["Product", "Customer message", "Reply"]
+    rows = [["Fan", "a", "1"], [None, "b", "2"], header, ["Lamp", "c", "3"], ["Lamp", "=B5", "4"]]
+    book = load_workbook(
+        path := workbook(tmp_path / "a.xlsx", t=[["Title", "March"], header, *rows])
+    )
+    book["t"].merge_cells("A3:A4")
+    book.save(path)
+    assert "row 7: customer_message holds a formula" in refused(
+        "inspect --data.train", path, FORMAT
+    )
+    found = inspect(path, FORMAT, "--data.skip_invalid")
+    assert [row["text"].split("\n")[1] for row in found] == ["Fan: a", "Fan: b", "Lamp: c"]
 
 
 def test_excels_separator_line_decides(tmp_path):
@@ -167,10 +189,14 @@ def test_that_default_changes_no_resume_and_goes_on_to_the_next_run(tmp_path, ch
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
     assert (tmp_path / "run/latest/chat_template.jinja").read_text().count("Be brief.") == 1
 
-    onward = tiny_run(chats, tmp_path / "next", *flags, "--model.source", tmp_path / "run")
-    ok(onward, "--train.stop_at_step 2")
-    ok(onward)
-    assert "Be brief." in prompt_of(tmp_path / "next/latest")
+    last = metrics(tmp_path / "run")[-1]["eval_loss"]
+    assert evaluate(tmp_path / "run/latest", "--data.eval", chats)["loss"] == pytest.approx(last)
+
+    for option in ("--model.source", "--data.tokenizer"):
+        onward = tiny_run(chats, tmp_path / option[2:], *flags, option, tmp_path / "run")
+        ok(onward, "--train.stop_at_step 2")
+        ok(onward)
+        assert "Be brief." in prompt_of(tmp_path / option[2:] / "latest")
 
 
 @pytest.mark.parametrize("systems", [("a", "b"), ("a", ""), ("</s>", "</s>")])

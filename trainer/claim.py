@@ -13,7 +13,7 @@ from config.logs import log
 from data.order.steps import Order
 from data.splits import Splits
 from data.statistics import cautions
-from data.tokens.served import with_system
+from data.tokens.system_prompt import with_system
 from model.build import ModelSpec
 from model.writers import AdapterWriter, ModelWriter
 from runs import resume
@@ -43,7 +43,7 @@ def claim_run(
         return False
     with run.ranks.reading("the model"):
         _check_start(args, model, data, plan, run)
-        writer = _writer(model, run, record.source_fingerprint)
+        writer = _writer(model, run, data.system)
     check_disk(args.train, plan, run.checkpoints)
 
     summary, as_branch = overview(args, model, order, plan, run), run.is_new_branch
@@ -60,9 +60,10 @@ def claim_run(
     return True
 
 
-def _writer(model: ModelSpec, run: RunFolder, source: str | None) -> ModelWriter:
-    if system := (known := model.vocabulary).system:
-        known = replace(known, tokenizer=with_system(known.tokenizer, system, source))
+def _writer(model: ModelSpec, run: RunFolder, system: str) -> ModelWriter:
+    known = model.vocabulary
+    if system:
+        known = replace(known, tokenizer=with_system(known.tokenizer, system))
     if model.lora.rank:
         return AdapterWriter(model, known, run.path)
     return ModelWriter(model.config, known, model.source)
@@ -105,6 +106,7 @@ def _record(
         sample=data.stream.sample if data.stream else 0,
         origin=list(plan.origin),
         commit=commit,
+        system=data.system,
         architecture={key: getattr(model.config, key) for key in ARCHITECTURE},
     )
 
@@ -117,6 +119,8 @@ def _check_start(
             f"{data.train.corpus.files[0]} is too small to hold a part out; give --data.eval, "
             "--data.eval_fraction 0, or for text a shorter --data.seq_len"
         )
+    if args.model.revision and model.source and not run.earlier and not model.source.files.commit:
+        raise UserError(f"--model.revision is for a model on the hub, not for {args.model.source}")
     if (until := args.freeze.until_step) and until >= (steps := plan.rates.steps):
         raise UserError(f"--freeze.until_step is {until}, but the run ends at step {steps}")
     if (start := run.checkpoints.start) and not start.resumable:

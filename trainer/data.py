@@ -15,9 +15,9 @@ from data.held_out import choose_held_out, choose_in_stream, keeping_earlier
 from data.records.corpus import Corpus
 from data.records.schemas import RecordKind
 from data.splits import Splits, check_examples, find_corpora, load_examples
-from data.stream import open_stream
+from data.stream import Stream, open_stream
 from data.tokens.encoding import Encoder
-from data.tokens.served import stays_text, without_own_system
+from data.tokens.system_prompt import stays_text, without_system
 from model.formats.source import ModelSource
 from model.vocabulary import Vocabulary, open_vocabulary
 from runs.folder import RunFolder
@@ -33,10 +33,18 @@ def load_data(
     kind: RecordKind | None,
     source: ModelSource | None,
     run: RunFolder | None = None,
+    loaded: Splits | None = None,
 ) -> tuple[Vocabulary, Splits]:
-    """A `run` that is under way keeps its tokenizer and its split."""
+    """A `run` under way keeps its tokenizer and its split, and data that it has `loaded`."""
     data, start = args.data, run and run.checkpoints.start
-    corpus, eval_corpus = find_corpora(data, kind, bool(args.train.eval_metric))
+    corpus: Corpus | None
+    if loaded:  # Its files may have changed since.
+        corpus, eval_corpus = (
+            loaded.train.corpus,
+            None if loaded.is_held_out else loaded.eval.corpus,
+        )
+    else:
+        corpus, eval_corpus = find_corpora(data, kind, bool(args.train.eval_metric))
     if not corpus:
         raise UserError("--data.train is missing: name a file, a folder or a hub data set")
     corpora = [corpus, *filter(None, [eval_corpus])]
@@ -52,17 +60,21 @@ def load_data(
         data = replace(data, tokenizer=str(checkpoint.path))  # A run folder, such as a teacher's.
     vocabulary = open_vocabulary(data, source, corpus, chats)
     if start:  # What had to be learnt was decided when the run began.
-        own = without_own_system(vocabulary.tokenizer, start.run.source_fingerprint)
+        own = without_system(vocabulary.tokenizer, start.run.system)
         vocabulary = replace(vocabulary, tokenizer=own, unused=())
+    if loaded:
+        return vocabulary, loaded
     earlier = run.earlier if run else None
-    splits = load_splits(args, corpus, eval_corpus, vocabulary.tokenizer, seq_len, earlier)
+    serves = (
+        not (run and earlier)
+        or run.is_new_branch
+        or bool(earlier.system or earlier.settings["resume_from"])
+    )
+    splits = load_splits(args, corpus, eval_corpus, vocabulary.tokenizer, seq_len, earlier, serves)
     for member in splits.members:
         if not member.examples and (splits.weights or splits.stream):
             raise UserError(f"{member.name} gives no example to train on; leave it out")
-    if not stays_text(vocabulary.tokenizer, system := splits.train.tally.shared_system):
-        log.warning("the system prompt spells a special token, so it is not made the default")
-        return vocabulary, splits
-    return replace(vocabulary, system=system), splits
+    return vocabulary, splits
 
 
 def load_splits(
@@ -72,7 +84,9 @@ def load_splits(
     tokenizer: PreTrainedTokenizerFast,
     seq_len: int,
     earlier: RunRecord | None,
+    serves: bool = False,
 ) -> Splits:
+    """If it `serves`, a system prompt that all training chats share becomes the default."""
     data, most, stream = args.data, args.train.eval_examples, None
 
     def load(corpus: Corpus) -> Examples:
@@ -85,8 +99,10 @@ def load_splits(
         check_examples(examples, seq_len)
     else:
         examples = load(corpus)
+    system = _shared_system(examples, stream, tokenizer) if serves else ""
     if eval_corpus:
-        evaluation = load(eval_corpus)
+        named = replace(eval_corpus.columns, default_system=data.system or system)
+        evaluation = load(replace(eval_corpus, columns=named))
     elif stream:
         kept = examples.rows[:0]
         if (
@@ -101,7 +117,20 @@ def load_splits(
     else:
         rows = _held_out(examples, data.eval_fraction, most, earlier)
         examples, evaluation = examples.split_off(rows)
-    return Splits(examples, evaluation, seq_len, most, data.weights, stream, data.shift_windows)
+    how = data.weights, stream, data.shift_windows, system
+    return Splits(examples, evaluation, seq_len, most, *how)
+
+
+def _shared_system(
+    examples: Examples, stream: Stream | None, tokenizer: PreTrainedTokenizerFast
+) -> str:
+    system = examples.tally.shared_system
+    if stream and not stream.is_counted and system != examples.corpus.columns.default_system:
+        return ""  # Only the start of it has been seen.
+    if not stays_text(tokenizer, system):
+        log.warning("the system prompt spells a special token, so it is not made the default")
+        return ""
+    return system
 
 
 def _held_out(

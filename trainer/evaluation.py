@@ -30,7 +30,7 @@ class Evaluator:
             args, task, model.config, model.vocabulary, data.evaluated, data.seq_len
         )
         if self.prompts:
-            system = data.train.tally.shared_system or args.data.system
+            system = data.system or args.data.system
             how = SamplingArguments(system, temperature=TEMPERATURE, thinking=thinks(data.train))
             special = args.data.special_tokens_in_text
             self.generator = generator = Generator(model.config, model.vocabulary, how, special)
@@ -55,6 +55,9 @@ class Evaluator:
 
     def sample_loss(self, runner: ModelRunner) -> float:
         return self.task.measure(self.data.train_sample, runner)["loss"]
+
+    def probe(self, runner: ModelRunner) -> float:
+        return self.task.measure(self.task.probe(self.data), runner)["loss"]
 
     def samples(self, runner: ModelRunner) -> list[dict[str, str]]:
         writer, seeds = self.generator, [(self.seed + n) % 2**32 for n in range(len(self.ids))]

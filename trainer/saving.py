@@ -41,7 +41,10 @@ class Saver:
         """With no `step_seconds`, there is no next step to write during."""
         self.wait()
         self.saved_at = time.monotonic()
-        if self.args.save == "none":
+        # After a rollback to the start, checkpoints of the model alone are still there.
+        if self.args.save == "none" or any(
+            c.state.step == state.step for c in self.store.checkpoints
+        ):
             return
         ranks, state, snapshot = self.store.ranks, replace(state), take()
         size = snapshot.optimizer_bytes + self.store.writer.share_bytes(ranks.rank, ranks.size)

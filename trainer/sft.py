@@ -8,9 +8,10 @@ import gc
 import math
 import time
 import warnings
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,8 +65,9 @@ class SFTrainer:
         plan, self.ranks = self.plan, self.checkpoints.ranks
         self.sinks = Sinks(self.destinations, self.checkpoints)
         self.saver = Saver(self.args, self.checkpoints, plan.setup)
-        is_stream = bool(self.evaluator.data.stream)
-        self.spikes = SpikeGuard(max(self.args.max_bad_steps // 4, 1), is_stream, self.sample_loss)
+        self.sample_loss = partial(self.measure, self.evaluator.sample_loss)
+        probe = partial(self.measure, self.evaluator.probe)
+        self.spikes = SpikeGuard(max(self.args.max_bad_steps // 4, 1), self.sample_loss, probe)
         self.is_updating, self.step_seconds = False, 0.0
         size, in_step = plan.setup.micro_batch_size, plan.setup.stage == 3
         self.runner = ModelRunner(nn.Identity(), self.ranks, size, in_step)
@@ -79,6 +81,8 @@ class SFTrainer:
     ) -> Stop | Spike | None:
         """Train to the end; or to a stop or a spike, which is returned."""
         args, plan = self.args, self.plan
+        memory.retrying(self, lambda: memory.rehearse(self))
+        self.measure(lambda _: self.task.prepare(self.evaluator.data, self))
         loader.load_state_dict(self.state.loader)
         with (
             signals.listening(watchdog.kill_others),
@@ -87,11 +91,10 @@ class SFTrainer:
             closing(self.saver),
         ):
             self.sinks.rewind(self.state.step)
-            memory.retrying(self, lambda: memory.rehearse(self))
             if self.state.step == 0:
                 self.sinks.log(self.position() | self.evaluate())
             elif self.state.has_new_data:
-                numbers.start_again(self.state, self.evaluator(self.runner))
+                numbers.start_again(self.state, self.measure(self.evaluator))
             while True:
                 state, epoch = self.state, self.state.epoch
                 with watchdog.timing_step():
@@ -108,7 +111,7 @@ class SFTrainer:
 
                 leaving = self.finished or bool(outcome.stop) or state.step == args.stop_at_step
                 unfreezing = state.step == self.spec.freeze.until_step
-                if spike := self.spikes(state, line, self.finished or unfreezing, leaving):
+                if spike := self.spikes(state, line, now=self.finished or unfreezing):
                     return spike
                 numbers.count_step(state, line, outcome.skipped, args.max_bad_steps)
                 if self.finished or unfreezing:
@@ -116,7 +119,7 @@ class SFTrainer:
                 self.sinks.settle(state.settled_step)
                 is_best = state.best_shortfall(args.best_by) != best_before
                 if leaving or unfreezing or is_best or outcome.overdue or self.save_is_due(epoch):
-                    self.save_if_sound(line, or_fail=leaving or unfreezing)
+                    self.save_if_sound(line, at_once=leaving or unfreezing)
                 if leaving:
                     return None if self.finished else outcome.stop
                 if unfreezing:
@@ -176,7 +179,7 @@ class SFTrainer:
         return line
 
     def evaluate(self) -> Metrics:
-        line = memory.retrying(self, lambda: self.evaluator(self.runner))
+        line = self.measure(self.evaluator)
         frozen_until = self.spec.freeze.until_step or 0
         numbers.count_evaluation(self.state, line, self.args.best_by, frozen_until)
         return line
@@ -192,8 +195,8 @@ class SFTrainer:
     def position(self) -> Metrics:
         return {"step": self.state.step, "epoch": self.state.epoch, "tokens": self.state.tokens}
 
-    def sample_loss(self) -> float:
-        return self.evaluator.sample_loss(self.runner)
+    def measure(self, what: Callable[[ModelRunner], Any]) -> Any:
+        return memory.retrying(self, lambda: what(self.runner))
 
     # Saving and loading
 
@@ -209,13 +212,12 @@ class SFTrainer:
         except LlamatrainError:  # A stream's or a scoring function's, which all ranks get at once.
             self.saver.wait()
             if self.state.step > (latest.state.step if (latest := self.checkpoints.latest) else 0):
-                self.save_if_sound({}, or_fail=False)
+                self.save_if_sound({}, at_once=True)
             raise
 
-    def save_if_sound(self, line: Metrics, or_fail: bool) -> None:
-        """With `or_fail` the loop ends here, so the checkpoint is written at once."""
-        if numbers.is_worth_saving(self.state, line, self.sample_loss, self.finished, or_fail):
-            self.saver.save(self.state, self.snapshot, None if or_fail else self.step_seconds)
+    def save_if_sound(self, line: Metrics, at_once: bool) -> None:
+        if numbers.is_worth_saving(self.state, line, self.sample_loss, self.finished):
+            self.saver.save(self.state, self.snapshot, None if at_once else self.step_seconds)
 
     def snapshot(self) -> Snapshot:
         files = self.optimizer_files() if self.args.save == "all" else {}
@@ -246,9 +248,9 @@ class SFTrainer:
         if checkpoint:
             self.load_optimizer(checkpoint)
             self.task.load_state_dict(checkpoint.task_state())
-            if checkpoint.run.steps != self.plan.rates.steps:  # The run has grown.
+            if checkpoint.run.steps != self.plan.rates.steps and not self.state.jumped_at:
                 self.state.change_course()
-            best = self.checkpoints.best  # The checkpoint's own best may have been set aside.
+            best = self.checkpoints.best_until(self.state.step)  # Its own may have been set aside.
             self.state.best_eval_loss = best.state.eval_loss if best else None
             self.state.best_eval_score = best.state.eval_score if best else None
         self.scaling.start(self.state, setup.precision)

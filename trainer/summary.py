@@ -13,9 +13,10 @@ from data.order.steps import Order
 from data.splits import Splits, named_parts
 from data.statistics import account, describe, describe_mixture, describe_training
 from model.build import ModelSpec
-from runs.endings import RECORDED, Ending
+from runs.endings import Ending
 from runs.folder import RunFolder
 from runs.metrics import DISCARDED_FILE, read_metrics
+from runs.sinks.run_log import RECORDED
 from trainer.planning.plan import Plan
 from trainer.sft import SFTrainer
 from trainer.signals import Stop
@@ -31,7 +32,7 @@ def overview(
     left = steps - (start.state.step if start else 0)
     epochs = plan.origin[1] + (steps - plan.origin[0]) / plan.steps_per_epoch
     cool_down = f", a cool-down of {decay:,} steps" if (decay := plan.rates.decay_steps) else ""
-    system = model.vocabulary.system
+    system = data.system
     total, trained = plan.estimate.parameters, plan.estimate.trained
     return {
         "Model": f"{args.model.source or 'new'}: {total:,} parameters, {trained / total:.1%} "
@@ -147,6 +148,6 @@ def _say_result(run: RunFolder, trainer: SFTrainer, said: str) -> list[str]:
         log.warning("%s", note, extra=RECORDED)
     for event in run.rollbacks:
         log.info("Rolled back: %s", event)
-    for message in (*run.cautions, *run.warnings.said):
+    for message in (*run.cautions, *run.log.warnings):
         log.info("Warned earlier: %s", shorten(message.partition("\n")[0].rstrip(":"), 160))
     return notes

@@ -8,7 +8,9 @@ from typing import Any
 from openpyxl.utils.datetime import to_excel
 from openpyxl.utils.escape import unescape
 
-PIECE = re.compile(r'(?is)"[^"]*"|[\\_*].|\[[^]]*]|general|am/pm|e[+-]0+|y+|m+|d+|h+|s+|.')
+PIECE = re.compile(
+    r'(?is)"[^"]*"|[\\_*].|\[[^]]*]|general|am/pm|a/p|(?<=s)\.0+|e[+-]0+|y+|m+|d+|h+|s+|.'
+)
 DIGITS = ("0", "#", "?")
 # Excel shows these two in the reader's own order of day and month.
 SYSTEM_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd h:mm"}
@@ -22,7 +24,10 @@ def shown(value: Any, form: str | None) -> str:
         return str(value).upper()
     sections: list[list[str]] = [[]]  # For numbers above zero, below it, and zero.
     for piece in PIECE.findall(SYSTEM_DATES.get(form or "", form or "General")):
-        sections.append([]) if piece == ";" else sections[-1].append(piece)
+        if piece == ";":
+            sections.append([])
+        else:
+            sections[-1].append(piece)
     if isinstance(value, date | time | timedelta):
         return _moment(value, sections[0])
     if "/" in sections[0] or any(re.match(r"\[[<>=]", piece) for piece in sections[0]):
@@ -69,7 +74,7 @@ def _number(value: float, pieces: list[str]) -> str:
 
 
 def _moment(value: date | time | timedelta, pieces: list[str]) -> str:
-    seconds = round(to_excel(value) * 86400)
+    seconds = int(exact := round(to_excel(value) * 86400, 3))
     at = datetime.combine(value, time()) if type(value) is date else value
     at = at if isinstance(at, datetime) else datetime(1900, 1, 1) + timedelta(seconds=seconds)
     codes = [piece.lower() for piece in pieces]
@@ -78,13 +83,17 @@ def _moment(value: date | time | timedelta, pieces: list[str]) -> str:
     ]
     order = "".join(unit for _, unit in units)
     minutes = {units[found.start()][0] for found in re.finditer("(?<=h)m|m(?=s)", order)}
-    hour = (at.hour % 12 or 12) if "am/pm" in codes else at.hour
+    hour = (at.hour % 12 or 12) if {"am/pm", "a/p"} & {*codes} else at.hour
     names = {"mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A", "am/pm": "%p"}
     names |= {"y": "%y", "yy": "%y", "yyy": "%Y", "yyyy": "%Y"}
 
     def text(n: int, code: str) -> str:
         counts = {"m": at.minute if n in minutes else at.month, "d": at.day, "h": hour}
         counts |= {"s": at.second, "[h": seconds // 3600, "[m": seconds // 60, "[s": seconds}
+        if code in ("a/p", "mmmmm"):
+            return at.strftime("%p" if code == "a/p" else "%b")[0]
+        if code.startswith(".0"):
+            return f"{exact % 1:.{len(code) - 1}f}"[1:]
         if code in names:
             return at.strftime(names[code])
         if found := re.fullmatch(r"(\[?([mdhs]))\2*]?", code):

@@ -16,7 +16,8 @@ from data.files.remote import File
 from data.files.stamps import parts_of, version_of
 from data.files.text import Bookmark, read_blocks
 from data.records.controls import refuse_ignored_controls
-from data.records.fields import Invalid, Mark, Row, read_rows
+from data.records.fields import Mark, Row
+from data.records.invalid import Invalid, read_rows
 from data.records.messages import Conversation
 from data.records.pairs import Replies, is_pair
 from data.records.prompts import Question, question_in, read_lines

@@ -3,22 +3,18 @@
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from enum import StrEnum
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from config.errors import UserError
-from data.files.remote import File
-from data.files.text import Bookmark
 from data.files.workbook import ErrorCell
-from data.records.readers import Spelled, read_records
+from data.records.readers import Spelled
 
-T = TypeVar("T")
 USED, IGNORED, NOTED = "used", "ignored", "noted"
 Mark = tuple[str, str]  # One of those three, and a field's name or a note.
 IN_MESSAGE = "messages[]."
-SHOWN_BAD, MOST_BAD_AT_FIRST = 5, 1000
 TRUTHS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "bad", "undesirable"), False),
@@ -37,6 +33,7 @@ class Note(StrEnum):
     EMPTY_THOUGHT = "no reasoning, so the empty think block is part of the prompt"
     SPELLED_IN_CHAT = "a special token's spelling in a message, which stays text"
     CUT_SHORT = "a reply that was cut short, which is trained with no end of turn"
+    BLANK_SLOT = "a blank column in --data.prompt_format"
     NO_LABEL = "no label but -100, which are skipped"
     SPELLED_IN_TEXT = "a special token's spelling, which stays text"
 
@@ -60,7 +57,7 @@ def as_text(value: Any, name: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise UserError(f"{name} must be text, not a {type(value).__name__}")
     if isinstance(value, ErrorCell):
-        raise UserError(f"{name} holds the error {value}")
+        raise UserError(f"{name} holds {value}")
     if isinstance(value, Spelled):
         return value.spelling
     return "" if is_null(value) else json.dumps(value) if isinstance(value, bool) else str(value)
@@ -130,57 +127,3 @@ class Row:
         own = (n for n, v in self.values.items() if n not in self._taken and not is_blank(v))
         ignored = {(IGNORED, self.prefix + name) for name in own}
         return self.marks.union(ignored, *(row.all_marks() for row in self.inner))
-
-
-class Invalid(NamedTuple):
-    """In place of a bad record."""
-
-    message: str  # With its place.
-
-
-def read_rows(
-    file: File,
-    ignore: Collection[str],
-    sheet: str | None,
-    read: Callable[[Row, str], T],
-    mark: Bookmark | None = None,
-) -> Iterator[T | Invalid]:
-    """What `read` makes of each record that is not empty, and of its place.
-
-    A file that opens with only bad records has a fault of its own, and is refused at once.
-    """
-    opening: list[Invalid] | None = None if mark and mark.records else []
-    for where, columns, fault in read_records(file, mark, sheet):
-        if not fault and all(is_blank(value) for _, value in columns):
-            continue
-        try:
-            found = Invalid(fault) if fault else read(Row(columns, ignore), where)
-        except UserError as error:
-            found = Invalid(f"{where}: {error}")
-        except UnicodeEncodeError as error:
-            half = ascii(error.object[error.start])
-            found = Invalid(f"{where} has {half}, which is half a character")
-        if opening is not None and isinstance(found, Invalid):
-            opening.append(found)
-            if len(opening) == MOST_BAD_AT_FIRST:
-                break
-            continue
-        yield from [*(opening or []), found]
-        opening = None
-    if opening:
-        alike = f"\nNone of its first {len(opening):,} records can be read" * (len(opening) > 1)
-        raise UserError(opening[0].message + alike)
-
-
-def bad_records(count: int, first: list[str]) -> str:
-    listed = "".join(f"\n  {message}" for message in first[:SHOWN_BAD])
-    more = f"\n  and {count - SHOWN_BAD:,} more" * (count > SHOWN_BAD)
-    return f"{count:,} bad record{'s' * (count > 1)}:{listed}{more}"
-
-
-def refuse_bad_records(count: int, first: list[str]) -> None:
-    if count:
-        raise UserError(
-            f"the data has {bad_records(count, first)}\n"
-            "Mend the data, or add --data.skip_invalid to go on without such records"
-        )

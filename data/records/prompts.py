@@ -8,21 +8,11 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from config.errors import UserError
-from config.logs import log
 from data.files.remote import File
 from data.files.text import read_blocks
 from data.records.controls import LABELS
-from data.records.fields import (
-    Invalid,
-    Row,
-    as_text,
-    as_truth,
-    bad_records,
-    is_blank,
-    plain_name,
-    read_rows,
-    refuse_bad_records,
-)
+from data.records.fields import Row, as_text, as_truth, is_blank, plain_name
+from data.records.invalid import Invalid, read_rows, skip_or_refuse
 from data.records.messages import Conversation, Message, read_tools, read_turns
 from data.records.pairs import Replies, is_pair, read_pair
 from data.records.readers import FORMATS, format_of, is_running_text
@@ -80,9 +70,8 @@ def read_prompts(name: str, named: Columns, skip_invalid: bool = False) -> list[
 
     rows = read_rows(path, named.ignored, named.sheet, prompt)
     found = list(starmap(Prompt.of, read_lines(path)) if is_running_text(path) else rows)
-    if bad := [each.message for each in found if isinstance(each, Invalid)]:
-        refuse_bad_records(0 if skip_invalid else len(bad), bad)
-        log.warning("skipped %s", bad_records(len(bad), bad))
+    bad = [each.message for each in found if isinstance(each, Invalid)]
+    skip_or_refuse(len(bad), bad, skip_invalid)
     if not found:
         raise UserError(f"--prompts {name} is empty")
     return [each for each in found if isinstance(each, Prompt)]

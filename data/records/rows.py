@@ -98,6 +98,8 @@ def format_prompt(row: Row, named: Columns) -> Row:
     )
     if all(map(is_blank, cells)):
         raise UserError("every column of --data.prompt_format is empty")
+    if any(map(is_blank, cells)):
+        row.note(Note.BLANK_SLOT)
     return row
 
 

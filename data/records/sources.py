@@ -23,6 +23,7 @@ from data.model_hub import HUB_NAME
 from data.records.readers import FORMATS, WORKBOOK, format_of, is_arrow_folder, is_running_text
 
 F = TypeVar("F", bound=File)
+SPARE_WORKBOOK = "a workbook beside other data"
 ABOUT = ("readme", "license", "dataset_info")
 PYTHON_REFERENCE = "python-reference"
 TRAIN_SPLITS = ("train", "training")
@@ -168,11 +169,12 @@ def _matches(pattern: str, paths: list[Path], selection: Selection) -> Source:
 
 
 def _without_spare_workbooks(found: dict[F, str]) -> dict[F, str]:
-    """Beside other data, a workbook is more likely its origin, or notes on it."""
+    """Beside other data of its split, a workbook is more likely its origin, or notes on it."""
     usable = [file for file, reason in found.items() if not reason]
     books = [file for file in usable if format_of(file) == WORKBOOK]
-    others = [f for f in usable if f not in books and Path(f.name).stem.lower() not in ABOUT]
-    return found | dict.fromkeys(books if others else (), "a workbook beside other data")
+    others = (Path(f.name) for f in usable if f not in books)
+    taken = {split_of(name) for name in others if name.stem.lower() not in ABOUT} if books else ()
+    return found | {f: SPARE_WORKBOOK for f in books if split_of(Path(f.name)) in taken}
 
 
 def _by_split(name: str, root: Path, found: dict[Path, str], selection: Selection) -> Source:

@@ -10,13 +10,12 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from config.errors import LlamatrainError, UserError, first_line
-from config.logs import log
 from data.checksums import Team
 from data.files.remote import RemoteFile, look_up
 from data.files.stamps import stamp_of
 from data.files.text import Bookmark
 from data.records.corpus import Corpus, Item, Piece
-from data.records.fields import bad_records, refuse_bad_records
+from data.records.invalid import skip_or_refuse
 from data.tokens.cache import SCHEMA, as_batches
 from data.tokens.encoding import Encoder
 from data.tokens.lengths import fit_to_length
@@ -66,9 +65,8 @@ class ChunkReader:
                 raise result
             results.append(result)
         bad = [message for result in results for message in result.tally.invalid]
-        if count := sum(result.tally.totals["invalid"] for result in results):
-            refuse_bad_records(0 if self.corpus.skips_invalid else count, bad)
-            log.info("The stream skips %s", bad_records(count, bad))
+        invalid = sum(result.tally.totals["invalid"] for result in results)
+        skip_or_refuse(invalid, bad, self.corpus.skips_invalid)
         return results
 
     def _try(self, chunk: Chunk) -> Tokenized | LlamatrainError:

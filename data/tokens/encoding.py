@@ -8,7 +8,8 @@ from transformers import PreTrainedTokenizerFast
 
 from config.errors import UserError
 from data.records.corpus import Item, Piece
-from data.records.fields import NOTED, Invalid, Mark, Note
+from data.records.fields import NOTED, Mark, Note
+from data.records.invalid import Invalid
 from data.records.messages import Conversation, Message
 from data.records.pairs import Replies
 from data.records.prompts import Question

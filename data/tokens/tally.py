@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from data.records.fields import IGNORED, SHOWN_BAD, Mark
+from data.records.fields import IGNORED, Mark
+from data.records.invalid import SHOWN_BAD
 
 MOST_MARKS = 200  # In a file. Records may use their keys as data.
 FURTHER = IGNORED, "further fields"

@@ -15,7 +15,7 @@ from config.logs import log
 from data.files.cache_entries import cached
 from data.model_hub import HUB_NAME, HubFiles
 from data.records.corpus import Corpus, Piece
-from data.records.fields import Invalid
+from data.records.invalid import Invalid
 from data.records.messages import Conversation
 from data.records.pairs import Replies
 from data.records.prompts import Question

@@ -13,12 +13,17 @@ from typing import Any
 
 from filelock import FileLock
 from more_itertools import chunked
+from xxhash import xxh3_64_hexdigest
 
 from config.errors import first_line
 from config.files import RUN_FILE, replace_file
 from runs.metrics import Metrics, numbers_of, read_metrics
 
 PAUSE, PAUSE_IF_DOWN = 3, 30
+STATUS = {
+    **{"finished": "FINISHED", "stopped early": "FINISHED"},
+    **{"diverged": "FAILED", "failed": "FAILED"},
+}
 QUIET = {
     **{"WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false", "MLFLOW_LOGGING_LEVEL": "ERROR"},
     **{"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"},
@@ -47,8 +52,8 @@ class WandB:
         for line in lines:
             self.run.log(numbers_of(line), step=line["step"], commit=True)
 
-    def finish(self) -> None:
-        self.run.finish()
+    def finish(self, status: str) -> None:
+        self.run.finish(exit_code=int(status == "FAILED"))
 
 
 class MLflow:
@@ -56,13 +61,18 @@ class MLflow:
         import mlflow
 
         self.client, self.entities = mlflow.MlflowClient(), mlflow.entities
-        if "id" not in known:
+        given = {key: value for key, value in settings.items() if value is not None}
+        store = xxh3_64_hexdigest(mlflow.get_tracking_uri().encode())  # That may hold a password.
+        if known.get("store") != store:
             if not os.environ.keys() & {"MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"}:
                 mlflow.set_experiment("llamatrain")
             with mlflow.start_run(run_name=folder.name) as run:
-                mlflow.log_params({key: v for key, v in settings.items() if v is not None})
-            known["id"] = run.info.run_id
+                mlflow.log_params(given)
+            known |= {"id": run.info.run_id, "store": store}
         self.id = known["id"]
+        for key, first in self.client.get_run(self.id).data.params.items():
+            if str(given.get(key)) != first:  # A parameter cannot change.
+                self.client.set_tag(self.id, key, given.get(key))
         self.client.update_run(self.id, "RUNNING")
         self.sent = max(
             (m.step for m in self.client.get_metric_history(self.id, "tokens")), default=-1
@@ -78,8 +88,8 @@ class MLflow:
             ]
             self.client.log_batch(self.id, metrics)
 
-    def finish(self) -> None:
-        self.client.set_terminated(self.id)
+    def finish(self, status: str) -> None:
+        self.client.set_terminated(self.id, status)
 
 
 CLIENTS: dict[str, type[WandB | MLflow]] = {"wandb": WandB, "mlflow": MLflow}
@@ -102,12 +112,8 @@ def main() -> None:
 
 def _follow(name: str, folder: Path, settled: list[int], ended: threading.Event) -> bool:
     """Whether all was sent in the end."""
-    run, file, client, warned = (
-        json.loads((folder / RUN_FILE).read_bytes()),
-        folder / f"{name}.json",
-        None,
-        False,
-    )
+    run, file = json.loads((folder / RUN_FILE).read_bytes()), folder / f"{name}.json"
+    client, warned = None, False
     known = {"run": run["id"]}
     with suppress(OSError, ValueError, KeyError):
         known = stored if (stored := json.loads(file.read_bytes()))["run"] == run["id"] else known
@@ -122,7 +128,8 @@ def _follow(name: str, folder: Path, settled: list[int], ended: threading.Event)
                 known["sent"] = client.sent = lines[-1]["step"]
                 replace_file(file, json.dumps(known).encode())
             if last:
-                client.finish()
+                ending = json.loads((folder / RUN_FILE).read_bytes()).get("ending", {})
+                client.finish(STATUS.get(ending.get("kind"), "KILLED"))
                 return True
         except Exception as error:  # Each client has many of its own.
             if not warned:

@@ -16,7 +16,6 @@ from tqdm import tqdm
 
 from config.files import replace_file
 from config.logs import log
-from runs.endings import RECORDED
 from runs.metrics import (
     METRICS_FILE,
     Metrics,
@@ -27,6 +26,7 @@ from runs.metrics import (
     replace_metrics,
 )
 from runs.sinks.base import Sink
+from runs.sinks.run_log import RECORDED
 
 LOSSES = {"step": "step", "epoch": "epoch", "train": "sample_loss", "eval": "eval_loss"}
 TEXT = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))

@@ -8,6 +8,7 @@ from config.errors import DivergedError
 from config.logs import log
 from data.loader import Step
 from runs.metrics import Metrics
+from runs.sinks.run_log import RECORDED
 from runs.state import TrainState
 from trainer.outcome import Outcome
 
@@ -82,21 +83,22 @@ def count_step(state: TrainState, line: Metrics, skipped: bool, most_bad: int) -
 
 
 def is_worth_saving(
-    state: TrainState, line: Metrics, sample_loss: Callable[[], float], last: bool, or_fail: bool
+    state: TrainState, line: Metrics, sample_loss: Callable[[], float], last: bool
 ) -> bool:
     """A bad step may be one odd batch, so a fixed sample of the training data decides."""
     if last and was_hardly_trained(state):
         raise failure(state, math.nan, skipped=True)
-    if state.left_out_steps == state.step and not or_fail:  # These are the first weights still.
+    if state.floor_step == state.step:  # It has been judged, and what follows starts from it.
+        return True
+    if state.left_out_steps == state.step:  # These are the first weights still.
         return False
     if "sample_loss" not in line and not state.bad_streak:
         return True
-    if not has_diverged(loss := line.get("sample_loss") or sample_loss(), state):
-        return True
-    if or_fail:
-        raise failure(state, loss, skipped=False)
-    log.warning("step %d is not saved: its loss of %.3g has diverged", state.step, loss)
-    return False
+    if diverged := has_diverged(loss := line.get("sample_loss") or sample_loss(), state):
+        log.warning(
+            "step %d is not saved: its loss of %.3g has diverged", state.step, loss, extra=RECORDED
+        )
+    return not diverged
 
 
 def count_evaluation(state: TrainState, line: Metrics, by: str, frozen_until: int) -> None:
