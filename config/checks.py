@@ -49,6 +49,10 @@ def check_shape(model: ModelArguments) -> None:
         )
 
 
+def has_eval_data(args: RunArguments) -> bool:
+    return bool(args.data.eval or args.data.eval_split or args.data.eval_fraction != 0)
+
+
 def check_training(args: RunArguments) -> None:
     train, optim = args.train, args.optim
     _check_methods(args)
@@ -79,8 +83,7 @@ def check_training(args: RunArguments) -> None:
         )
     if train.keep_every and train.save == "none":
         raise UserError("--train.keep_every has no effect with --train.save none")
-    evaluated = args.data.eval or args.data.eval_split or args.data.eval_fraction != 0
-    for key in ("early_stopping", "eval_metric") if not evaluated else ():
+    for key in ("early_stopping", "eval_metric") if not has_eval_data(args) else ():
         if getattr(train, key):
             raise UserError(f"--train.{key} needs --data.eval, or --data.eval_fraction above 0")
     for name in train.report_to or ():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from config.arguments import ModelArguments, RunArguments
-from config.checks import WITH_REFERENCE, check_shape
+from config.checks import WITH_REFERENCE, check_shape, has_eval_data
 from config.errors import UserError
 from config.launchers import under_launcher
 from config.scoring import BUILT_IN, python_function
@@ -148,7 +148,8 @@ def default_eval_every(args: RunArguments, steps: int, history: History) -> int:
     same = steps == history.steps and old["train.early_stopping"] == train.early_stopping
     if same and "train.eval_every" not in history.given:
         return old["train.eval_every"]
-    fewest = max(FEWEST_EVALUATIONS, 2 * (train.early_stopping + 1))
+    is_telling = has_eval_data(args) or train.sample_prompt  # Or it only repeats the train loss.
+    fewest = max(FEWEST_EVALUATIONS, 2 * (train.early_stopping + 1)) if is_telling else 1
     return max(min(max(steps // 10, 50), 1000, steps // fewest), 1)
 
 
