@@ -23,7 +23,7 @@ from tasks.base import Task
 from trainer.planning.disk import check_disk
 from trainer.planning.hardware import device_memory
 from trainer.planning.plan import Plan
-from trainer.summary import doubts, open_run, overview
+from trainer.summary import open_run, overview, size_cautions
 
 ARCHITECTURE = ("n_heads", "n_kv_heads", "norm_eps", "rope_theta", "rope_scaling")
 SCORED_BY = (*scoring.KEYS, "grpo.max_new_tokens", "train.sample_tokens")
@@ -51,7 +51,7 @@ def claim_run(
         summary["Branch"] = resume.describe_branch(record, start, order)
     if record.commit:
         summary["Model"] += f"\nat commit {record.commit}"
-    notes = cautions(data) + doubts(args, data, plan)
+    notes = cautions(data) + size_cautions(args, data, plan)
     run.claim(record, writer, {"summary": summary, "cautions": notes}, order.state_dict())
     if start and not run.has_rolled_back:
         resume.say_changes(record, args.given, start, data, as_branch)

@@ -54,7 +54,7 @@ def overview(
     }
 
 
-def doubts(args: RunArguments, data: Splits, plan: Plan) -> list[str]:
+def size_cautions(args: RunArguments, data: Splits, plan: Plan) -> list[str]:
     """Where the run, or what it is judged by, is too small to trust."""
     steps, notes = plan.rates.steps, []
     if steps < ENOUGH_STEPS:

@@ -37,7 +37,8 @@ OPENS_REPLY = re.compile(
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns to read, by their plain names: those that the user named, or recognised ones."""
+    """The columns to read, by their plain names: those that the user named, or recognised ones.
+    With them goes what else the user said of how a row is read."""
 
     text: str | None = None
     messages: str | None = None

@@ -64,9 +64,9 @@ class Run:
         return rollbacks_in(self.record)
 
     def final(self, key: str) -> float | None:
-        """At the last evaluation. A number that was not finite is NaN."""
-        found = [line[key] for line in self.lines if key in line]
-        return (math.nan if found[-1] is None else found[-1]) if found else None
+        """At the last step, if it was measured there. A number that was not finite is NaN."""
+        value = self.lines[-1].get(key, "") if self.lines else ""
+        return None if value == "" else math.nan if value is None else value
 
     def curve(self, key: str) -> list[tuple[float, float]]:
         return [(line["step"], line[key]) for line in self.lines if line.get(key) is not None]
@@ -109,7 +109,9 @@ def write_report(folders: list[Path], target: Path) -> list[Run]:
     template = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
         Path(__file__).with_name("page.jinja").read_text(encoding="utf-8")
     )
-    drawn = [chart for chart in (_losses(runs), *others) if chart.curves]
+    is_grpo = all(run.record["settings"]["task"] == "grpo" for run in runs)  # Its loss is near 0.
+    ordered = (*others, _losses(runs)) if is_grpo else (_losses(runs), *others)
+    drawn = [chart for chart in ordered if chart.curves]
     page = template.render(
         runs=runs,
         charts=drawn,

@@ -58,10 +58,8 @@ def retrying(
                 f"the run will go on with {how}, and the same result"
             )
         log.warning("out of memory, so the run goes on with %s, and the same result", how)
-        trainer.plan, trainer.runner.micro_batch_size = (
-            replace(plan, setup=setup),
-            setup.micro_batch_size,
-        )
+        trainer.plan = replace(plan, setup=setup)
+        trainer.runner.micro_batch_size = setup.micro_batch_size
         trainer.model.model.recompute = setup.recompute
         trainer.optimizer.zero_grad()
         gc.collect()

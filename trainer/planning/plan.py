@@ -76,14 +76,33 @@ def make_plan(
     log_every = train.log_every or min(max(rates.steps // 100, 1), 10)
     eval_every = default_eval_every(args, rates.steps, history)
 
-    precision, memory = machine.precision(train.precision), machine.memory
-    quantized = bool(model.four_bit.names)
     estimate = MemoryEstimate(
         model, sizes, rates.steps, train.batch_size * sizes.group, args.optim.name
     )
 
+    setup, deepspeed = _choose_setup(args, estimate, machine, history)
+    return Plan(
+        rates,
+        train.epochs,
+        per_epoch,
+        history.origin,
+        log_every,
+        eval_every,
+        setup,
+        deepspeed,
+        machine,
+        estimate,
+    )
+
+
+def _choose_setup(
+    args: RunArguments, estimate: MemoryEstimate, machine: Machine, history: History
+) -> tuple[Setup, DeepSpeedFile | None]:
+    precision, memory = machine.precision(args.train.precision), machine.memory
+    quantized = bool(estimate.model.four_bit.names)
+
     def setup_with(file: DeepSpeedFile | None, half_sums: bool = False) -> Setup:
-        zero, degrees = file.zero if file else None, (parallel.tensor, parallel.sequence)
+        zero, degrees = file.zero if file else None, (args.parallel.tensor, args.parallel.sequence)
         setup = Setup(machine.ranks, machine.device, precision, zero, *degrees, quantized=quantized)
         if quantized and setup.stage == 3:
             raise UserError(
@@ -113,15 +132,4 @@ def make_plan(
         setup = smaller
     for note in shortfalls(estimate, setup, memory):
         log.warning("%s", note)
-    return Plan(
-        rates,
-        train.epochs,
-        per_epoch,
-        history.origin,
-        log_every,
-        eval_every,
-        setup,
-        deepspeed,
-        machine,
-        estimate,
-    )
+    return setup, deepspeed
