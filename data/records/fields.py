@@ -15,6 +15,7 @@ from data.records.readers import Spelled
 USED, IGNORED, NOTED = "used", "ignored", "noted"
 Mark = tuple[str, str]  # One of those three, and a field's name or a note.
 IN_MESSAGE = "messages[]."
+FORMATTED = "(prompt)"  # The column that --data.prompt_format fills.
 TRUTHS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "bad", "undesirable"), False),
@@ -126,4 +127,6 @@ class Row:
     def all_marks(self) -> set[Mark]:
         own = (n for n, v in self.values.items() if n not in self._taken and not is_blank(v))
         ignored = {(IGNORED, self.prefix + name) for name in own}
-        return self.marks.union(ignored, *(row.all_marks() for row in self.inner))
+        return (self.marks - {(USED, FORMATTED)}).union(
+            ignored, *(row.all_marks() for row in self.inner)
+        )

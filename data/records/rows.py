@@ -8,7 +8,7 @@ from itertools import cycle
 from config.arguments import DataArguments
 from config.errors import UserError
 from data.records import messages
-from data.records.fields import Note, Row, as_text, is_blank, plain_name
+from data.records.fields import FORMATTED, Note, Row, as_text, is_blank, plain_name
 from data.records.messages import Conversation, Message, build_conversation, read_turns, structured
 
 MESSAGES = ("messages", "conversations", "conversation")
@@ -17,7 +17,6 @@ RESPONSES = ("completion", "response", "answer", "output")
 CONTEXTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt", "system_message")
 GENERATED = {"record", "prompt", "reply", "cut_short"}  # As the generate verb writes them.
-FORMATTED = "(prompt)"
 ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t"}
 SLOT = re.compile("|".join([*map(re.escape, ESCAPES), r"\{([^{}]+)\}"]))
 LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from config.errors import UserError
 from data.records import rows
-from data.records.fields import Note, Row, as_text, as_truth, plain_name
+from data.records.fields import FORMATTED, Note, Row, as_text, as_truth, plain_name
 from data.records.messages import Conversation, build_conversation, read_turns, take_reasoning
 from data.records.pairs import Replies, is_pair, read_pair
 from data.records.prompts import Question, read_question
@@ -63,7 +63,7 @@ PROMPTS = RecordKind("prompts", read_question)
 @lru_cache(maxsize=1024)
 def recognise(header: tuple[str, ...], named: Columns) -> Columns:
     names = set(map(plain_name, header)) - set(named.ignored)
-    shown = (repr(name[:40]) for name in header[:30] if name != rows.FORMATTED)
+    shown = (repr(name[:40]) for name in header[:30] if name != FORMATTED)
     found = f"the columns are {', '.join(shown)}"
 
     def among(kind: str, usual: tuple[str, ...]) -> list[str]:

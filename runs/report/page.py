@@ -65,8 +65,8 @@ class Run:
 
     def final(self, key: str) -> float | None:
         """At the last step, if it was measured there. A number that was not finite is NaN."""
-        value = self.lines[-1].get(key, "") if self.lines else ""
-        return None if value == "" else math.nan if value is None else value
+        last = self.lines[-1] if self.lines else {}
+        return math.nan if key in last and last[key] is None else last.get(key)
 
     def curve(self, key: str) -> list[tuple[float, float]]:
         return [(line["step"], line[key]) for line in self.lines if line.get(key) is not None]
