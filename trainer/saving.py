@@ -42,9 +42,8 @@ class Saver:
         self.wait()
         self.saved_at = time.monotonic()
         # After a rollback to the start, checkpoints of the model alone are still there.
-        if self.args.save == "none" or any(
-            c.state.step == state.step for c in self.store.checkpoints
-        ):
+        there = (c.state.step for c in self.store.checkpoints if not c.resumable)
+        if self.args.save == "none" or state.step in there:
             return
         ranks, state, snapshot = self.store.ranks, replace(state), take()
         size = snapshot.optimizer_bytes + self.store.writer.share_bytes(ranks.rank, ranks.size)
