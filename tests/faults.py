@@ -250,6 +250,19 @@ def ruined_once(number, marker=None):
     return ruinous_update(when)
 
 
+@contextmanager
+def scrambled_head(number):
+    original = SFTrainer.update
+
+    def update(trainer):
+        if trainer.state.step + 1 == number:
+            trainer.model.lm_head.weight.data.normal_(0, 50)
+        return original(trainer)
+
+    with patch.object(SFTrainer, "update", update):
+        yield
+
+
 def bad_record(line):
     return ruinous_update(lambda _, step: any(e.place.endswith(line) for e in step.examples))
 

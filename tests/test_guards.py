@@ -16,17 +16,10 @@ def test_a_diverged_run_fails_and_saves_nothing(tmp_path, chats):
     assert saved_steps(tmp_path) == []
 
 
-def test_diverged_weights_displace_no_good_checkpoint(tmp_path, chats, monkeypatch):
-    original = SFTrainer.update
-
-    def update(trainer):
-        if trainer.state.step == 6:
-            trainer.model.lm_head.weight.data.normal_(0, 50)
-        return original(trainer)
-
-    monkeypatch.setattr(SFTrainer, "update", update)
+def test_diverged_weights_displace_no_good_checkpoint(tmp_path, chats):
     flags = "--train.save_every 2 --train.keep_last 1 --train.max_bad_steps 5 --train.rollbacks 0"
-    result = call(tiny_run(chats, tmp_path, flags))
+    with faults.scrambled_head(7):
+        result = call(tiny_run(chats, tmp_path, flags))
     assert result.code == 1 and "diverged: at step 8 the loss jumped" in result.err
     assert saved_steps(tmp_path) == [5, 6]
 

@@ -3,11 +3,13 @@
 import threading
 from unittest.mock import patch
 
+import faults
 import pytest
 import torch
 from helpers import call, metrics, ok, saved_steps, tiny_run, weights
 
 from runs.store import CheckpointStore
+from trainer.saving import Saver
 from trainer.sft import SFTrainer
 
 
@@ -52,3 +54,16 @@ def test_a_write_that_fails_ends_the_run_before_the_next(tmp_path, chats):
         )
     assert result.code == 1 and "Input/output error" in result.err
     assert saved_steps(tmp_path) == [] and metrics(tmp_path)[-1]["step"] < 200
+
+
+@pytest.mark.parametrize("long", [False, True], ids=["fast disk", "slow disk"])
+@pytest.mark.parametrize("fault", ["spike", "overflow"])
+def test_a_failed_run_keeps_the_same_checkpoints_on_any_disk(tmp_path, chats, fault, long):
+    """Step 12 is saved while step 8 is the last that no rollback can undo."""
+    flags = "--train.save_every 4 --train.keep_last 1 --train.eval_every 0 --train.rollbacks 0"
+    ruin = faults.scrambled_head(14) if fault == "spike" else faults.infinite_gradient(0, [14, 15])
+    with patch.object(Saver, "is_busy", long), ruin:
+        most_bad = 8 if fault == "spike" else 2
+        result = call(tiny_run(chats, tmp_path, flags, "--train.max_bad_steps", most_bad))
+    assert result.code == 1 and "--optim.lr" in result.err
+    assert saved_steps(tmp_path) == [12]

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from config.arguments import TrainArguments
+from config.errors import DivergedError
 from runs.snapshot import Snapshot
 from runs.state import TrainState
 from runs.store import CheckpointStore
@@ -25,6 +26,16 @@ class Saver:
         self.may_lend = self.may_copy and setup.zero is None and setup.device == "cpu"
         self.writing: Future[CheckpointStore] | None = None
         self.is_lent, self.write_seconds, self.saved_at = False, 0.0, time.monotonic()
+        self.settled_step = 0
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, fault: type[BaseException] | None, *_: object) -> None:
+        with self.thread:
+            self.wait()
+        if fault in (None, DivergedError):  # After any other, not every rank need be here.
+            self.store.settle(self.settled_step)
 
     @property
     def is_overdue(self) -> bool:
@@ -67,18 +78,15 @@ class Saver:
 
     def tidy(self, state: TrainState, any_busy: bool) -> None:
         """Once all ranks have written, raise any fault, and prune what a rollback cannot need."""
+        self.settled_step = state.settled_step
         if not any_busy:
             self.wait()
-            self.store.settle(state.settled_step)
+            self.store.settle(self.settled_step)
 
     def wait(self) -> None:
         if writing := self.writing:
             self.writing, self.is_lent = None, False
             self.store.checkpoints = writing.result().checkpoints
-
-    def close(self) -> None:
-        with self.thread:
-            self.wait()
 
     def _write(
         self, store: CheckpointStore, state: TrainState, snapshot: Snapshot

@@ -88,7 +88,7 @@ class SFTrainer:
             signals.listening(watchdog.kill_others),
             closing(self.sinks),
             closing(loader),
-            closing(self.saver),
+            self.saver,
         ):
             self.sinks.rewind(self.state.step)
             if self.state.step == 0:
