@@ -4,6 +4,7 @@ The files are memory-mapped and only read, and one parameter's state is put toge
 """
 
 import math
+import pickle
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import IO, Any, cast
 import torch
 from torch import Tensor
 
+from config.errors import UserError
 from data.checksums import OutputFolder
 from optim.parts import Part
 from parallel.splitting import Slice, joined
@@ -67,7 +69,7 @@ def _of_tensor_rank(
 ) -> Moments:
     stage, engine = checkpoint.run.layout.stage, checkpoint.path / ENGINE_TAG
     if stage is None:
-        saved = torch.load(checkpoint.path / PLAIN_FILE, "cpu", weights_only=True, mmap=True)
+        saved = _load(checkpoint.path / PLAIN_FILE)
         return _whole(saved["optimizer_state_dict"], saved["parameter_groups"])
     first = _load(min(engine.glob(f"*mp_rank_{index:02d}_model_states.pt"), key=_rank))
     if stage == 0:
@@ -125,10 +127,26 @@ def _laid_end_to_end(pieces: list[Tensor], shape: torch.Size, wanted: range) -> 
     return whole[: shape.numel()].view(shape)
 
 
-def _load(file: Path) -> dict[str, Any]:
-    import config.deepspeed_import  # noqa: F401 (the files name DeepSpeed's classes)
+class _Inert:
+    """Stands in for each of DeepSpeed's classes that a file names. It only takes their fields."""
 
-    return torch.load(file, "cpu", weights_only=False, mmap=True)
+    def __init__(self, *_: object) -> None:
+        pass
+
+
+def _load(file: Path) -> dict[str, Any]:
+    """No code is run, since a checkpoint may have come from anywhere."""
+    named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    try:
+        with torch.serialization.safe_globals(
+            [(_Inert, name) for name in named if name.startswith("deepspeed.")]
+        ):
+            return torch.load(file, "cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{file} holds more than an optimizer's state; it is not opened, since that could "
+            "run code"
+        ) from error
 
 
 def _rank(file: Path) -> int:

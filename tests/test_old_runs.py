@@ -1,6 +1,8 @@
 """Runs that earlier versions stopped at step 2. Their files must never be written again."""
 
+import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,6 +19,9 @@ from helpers import (
     words,
 )
 from safetensors.torch import load_file
+
+from data.checksums import digests
+from runs.checkpoint import Checkpoint
 
 FIXTURES = ROOT / "tests/fixtures"
 TRAIN = (
@@ -90,3 +95,21 @@ def test_a_mixture_goes_on_in_the_order_that_it_began_in(old, name, flag):
     run = old(name)
     ok(TRAIN, *TEXTS, "--data.weights 2 1 --train.eval_every 0", flag, "--output_dir", run)
     assert_same_curves(run, FIXTURES / f"{name}-unbroken", 1e-5)
+
+
+@pytest.mark.parametrize("name", ["v2-plain", "v2-zero1"])
+def test_a_checkpoint_from_elsewhere_runs_no_code(tmp_path, old, name):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (path,) = old(name).glob("step-*")
+    checkpoint = Checkpoint.open(path)
+    names = [name for name in checkpoint.files if name.endswith(".pt")]
+    for file in names:
+        torch.save({"optimizer_state_dict": MakesFolder()}, path / file)
+    sound = dict(zip(names, digests([path / file for file in names]), strict=True))
+    replace(checkpoint, files=checkpoint.files | sound).write_state(path)
+    command = TRAIN, "--data.train", FIXTURES / "chats.jsonl", "--output_dir", path.parent
+    assert "could run code" in refused(*command)
+    assert not (tmp_path / "made").exists()
