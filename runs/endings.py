@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from config.errors import DivergedError, LlamatrainError, first_line
+from runs.state import TrainState
 
 
 class Ending(NamedTuple):
@@ -15,6 +16,11 @@ class Ending(NamedTuple):
             return cls("interrupted", "Ctrl-C")
         why = str(error) if isinstance(error, LlamatrainError) else first_line(error)
         return cls("diverged" if isinstance(error, DivergedError) else "failed", why)
+
+    @classmethod
+    def of_finished(cls, state: TrainState, steps: int) -> "Ending":
+        why = f"{state.stale_evals} evaluations in a row gave no new best (--train.early_stopping)"
+        return cls("stopped early", why) if state.step < steps else cls("finished")
 
 
 class Rollback(NamedTuple):

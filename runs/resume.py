@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from config import scoring
-from config.arguments import OPTIONS, ModelArguments, RunArguments
+from config.arguments import BRANCHED, FIXED, FREE, OPTIONS, ModelArguments, RunArguments
 from config.defaults import NO_HISTORY, PATH_KEYS, History, Rates
 from config.errors import UserError
 from config.files import is_run_folder
@@ -31,9 +31,6 @@ from runs.state import RunRecord
 
 UNSAID = ("output_dir", "resume_from", "deepspeed", "train.stop_at_step")
 PLACES = ("output_dir", "resume_from", "deepspeed_config", "data.train", "data.eval", *PATH_KEYS)
-FIXED = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "same"]
-BRANCHED = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "at a branch"]
-FREE = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "any"]
 ABOUT_EXAMPLES = [*(key for key in OPTIONS if key.startswith("data.")), "train.eval_examples"]
 SOURCE, MOST_NAMED = "model.source", 5
 IMPLIED = [*(f"model.{name}" for name in (*SHAPE, "rope_theta")), "optim.warmup_steps"]

@@ -1,6 +1,7 @@
 """The HTML report."""
 
 from html.parser import HTMLParser
+from unittest.mock import patch
 
 import faults
 import pytest
@@ -102,3 +103,14 @@ def test_a_resume_lists_only_what_the_user_changed(tmp_path, chats):
     assert [x for x in said if "Changed" in x] == [
         "Changed: --train.max_steps was 5 and is now 400"
     ]
+
+
+def test_a_run_that_died_after_its_last_save_is_finished_once_repeated(tmp_path, chats):
+    command = tiny_run(chats, tmp_path, "--train.max_steps 2")
+    with patch("trainer.summary.close_run", side_effect=SystemExit(137)):
+        assert call(command).code == 137
+    ok("report", tmp_path)
+    assert "not ended" in Page(tmp_path / "report.html").text
+    assert "already finished" in ok(command).err
+    page = Page(tmp_path / "report.html").text
+    assert "finished" in page and "not ended" not in page and "too soon to learn" in page

@@ -17,6 +17,7 @@ from data.tokens.system_prompt import with_system
 from model.build import ModelSpec
 from model.writers import AdapterWriter, ModelWriter
 from runs import resume
+from runs.endings import Ending
 from runs.folder import RunFolder
 from runs.state import RunRecord, pack_rows
 from tasks.base import Task
@@ -166,9 +167,10 @@ def _is_done(run: RunFolder, train: TrainArguments, steps: int) -> bool:
         log.info(FINISHED, run.path, step, best)
     else:
         log.info("The run is at step %d already; leave out --train.stop_at_step to go on.", step)
-    if start:  # A kill may have come between the last save and its pruning.
+    if start:  # A kill may have come just after the last save.
+        settled = step if finished else start.state.settled_step
         store.clear_up()
-        store.prune(
-            start.run.settings["train.keep_last"], step if finished else start.state.settled_step
-        )
+        store.prune(start.run.settings["train.keep_last"], settled)
+        if finished and not run.finished and step == run.logged_step:
+            run.note(finished=True, ending=Ending.of_finished(start.state, steps)._asdict())
     return True

@@ -102,14 +102,9 @@ def close_run(run: RunFolder, trainer: SFTrainer, stop: Stop | None, verb: str) 
         log.info("Stopped at step %d: %s.%s", state.step, reason, onward)
         run.note(ending=Ending("interrupted" if stop else "paused", reason)._asdict())
         return
-    ending, said = Ending("finished"), f"Finished at step {state.step}."
-    if state.step < (steps := trainer.plan.rates.steps):
-        why = f"{state.stale_evals} evaluations in a row gave no new best (--train.early_stopping)"
-        ending, said = (
-            Ending("stopped early", why),
-            f"{said[:-1]} of {steps}, stopped early: {why}.",
-        )
-    notes = _say_result(run, trainer, said)
+    ending = Ending.of_finished(state, steps := trainer.plan.rates.steps)
+    early = f" of {steps}, stopped early: {ending.why}" if ending.why else ""
+    notes = _say_result(run, trainer, f"Finished at step {state.step}{early}.")
     run.note(finished=True, ending=ending._asdict(), cautions=run.cautions + notes)
     if not (best := run.checkpoints.best):
         return

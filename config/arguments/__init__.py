@@ -88,3 +88,6 @@ def options(group: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]
 
 
 OPTIONS = {key: spec for key, _, spec in options(RunArguments)}
+FIXED = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "same"]
+BRANCHED = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "at a branch"]
+FREE = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "any"]

@@ -1,34 +1,39 @@
 """The run folder, and where a command takes up its run. Nothing in it changes before `claim`."""
 
 import os
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from config.arguments import OPTIONS, RunArguments
-from config.errors import LlamatrainError, UserError, first_line, tell_caller
-from config.files import DRAFT, STATE_FILE, made
+from config.arguments import OPTIONS as OPTIONS
+from config.arguments import RunArguments
+from config.errors import LlamatrainError, first_line, tell_caller
+from config.errors import UserError as UserError
+from config.files import DRAFT as DRAFT
+from config.files import STATE_FILE as STATE_FILE
+from config.files import made as made
 from config.logs import log, near
 from model.writers import ModelWriter
 from parallel.ranks import Ranks
-from runs.checkpoint import Checkpoint, best_of
+from runs.checkpoint import Checkpoint as Checkpoint
+from runs.checkpoint import best_of as best_of
 from runs.endings import Ending, Rollback, rollbacks_in
+from runs.folder.access import check_shared, enter
+from runs.folder.branch import branch_start, take_over
 from runs.lock import FolderLock
 from runs.metrics import last_logged_step, read_metrics, replace_metrics
 from runs.report.page import REPORT_FILE, write_report
 from runs.run_file import read_run_file, write_config_file, write_run_file
 from runs.sinks.run_log import RunLog
 from runs.state import RunRecord
-from runs.store import CheckpointStore, find_checkpoints
+from runs.store import CheckpointStore
+from runs.store import find_checkpoints as find_checkpoints
 
-JOB_LOGS = (".log", ".out", ".err")  # A shell or a scheduler may have put these there first.
 TOO_LARGE_FILE = "out-of-memory.log"
 REPORT_SECONDS = 2  # For the first rank, before the launcher ends it along with one that failed.
-SHARING_SECONDS = 10  # A network file system may be slow to show a new folder.
 
 
 class RunFolder:
@@ -53,9 +58,10 @@ class RunFolder:
             log.addHandler(stack.enter_context(closing(folder.log)))
             stack.callback(log.removeHandler, folder.log)
             try:
-                ranks.on_first(f"opening --output_dir {folder.path}", lambda: folder._enter(stack))
+                opening = partial(enter, folder.path, folder.lock, stack)
+                ranks.on_first(f"opening --output_dir {folder.path}", opening)
                 tell_caller(output_dir=str(folder.path))
-                folder._check_shared()
+                check_shared(folder.checkpoints)
                 folder._find_start()
                 yield folder
                 folder.write_report()
@@ -80,7 +86,7 @@ class RunFolder:
         self._is_claimed = True
         store.clear_up()
         if store.start and self.is_new_branch:
-            self._take_over(store.start, run, place)
+            take_over(store, store.start, place)
         settled = store.start.state.settled_step if store.start else 0
         store.prune(run.settings["train.keep_last"], settled)
         store.write(doing, lambda: writer.prepare(resuming=bool(store.start)))
@@ -95,8 +101,9 @@ class RunFolder:
 
     def _write_notes(self, notes: dict[str, Any]) -> None:
         if stored := read_run_file(self.path):
-            said = {"warnings": self.log.warnings} if self.ranks.is_first else {}
-            write_run_file(self.path, self.checkpoints.run, stored | said | notes)
+            has_all = self._is_claimed and self.ranks.is_first
+            said = {"warnings": self.log.warnings} if has_all else {}
+            write_run_file(self.path, RunRecord.from_json(stored), stored | said | notes)
 
     def roll_back(self, event: Rollback) -> None:
         self.note(rollbacks=[each._asdict() for each in (*self.rollbacks, event)])
@@ -135,101 +142,23 @@ class RunFolder:
                 self._write_notes({"ending": ending._asdict()})
                 self.write_report()
 
-    def _enter(self, stack: ExitStack) -> None:
-        try:
-            stack.enter_context(made(self.path))
-            if not read_run_file(self.path):
-                self._refuse_users_files()
-            stack.enter_context(self.lock.holding())
-        except OSError as error:
-            raise UserError(f"--output_dir {self.path} cannot be used: {error.strerror}") from error
-
-    def _refuse_users_files(self) -> None:
-        names = [p.name for p in self.path.iterdir() if p.suffix not in JOB_LOGS]
-        if others := sorted(name for name in names if not name.startswith((".", "lost+found"))):
-            found = find_checkpoints(self.path).own
-            onward = f". To go on from there, add --resume_from {found[-1].path}" if found else ""
-            raise UserError(
-                f"--output_dir {self.path} is not a run folder, but holds {others[0]}; "
-                f"name an empty or a new folder{onward}"
-            )
-
-    def _check_shared(self) -> None:
-        """Each rank saves its own shard, and must find the others' after any change of layout."""
-        if self.ranks.size == 1:
-            return
-        probe = self.path / self.ranks.gather(f"{DRAFT}{secrets.token_hex(8)}-probe")[0]
-        self.checkpoints.write(f"writing in {self.path}", probe.mkdir)
-        deadline = time.monotonic() + SHARING_SECONDS
-        while not probe.exists() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        seen = self.ranks.gather(probe.exists())
-        self.checkpoints.write(f"writing in {self.path}", probe.rmdir)
-        if not all(seen):
-            raise UserError(
-                f"rank {seen.index(False)} does not see the --output_dir of rank 0; "
-                "name a folder on a file system that all nodes share"
-            )
-
     def _find_start(self) -> None:
-        resume_from = self._resume_from
-        self.checkpoints.read()
         store = self.checkpoints
+        store.read()
         store.start = store.last_resumable if self.has_rolled_back else store.latest
         found = self.ranks.on_first(f"reading {self.path}", self._read_run)
         stored, self.logged_step, self.too_large = found
         if stored and self.logged_step:  # A run that never logged a step leaves nothing to protect.
             self.earlier, self.finished = RunRecord.from_json(stored), stored["finished"]
-        if resume_from:
-            chosen = Path(resume_from).resolve()
-            if chosen.parent == self.path.resolve():
-                raise UserError(
-                    "--resume_from needs a new --output_dir, so that the later checkpoints survive"
-                )
-            if self.earlier and self.earlier.settings["resume_from"] != resume_from:
-                raise UserError(f"--resume_from needs a new --output_dir; {self.path} holds a run")
-            if not self.checkpoints.start:
-                if not (chosen / STATE_FILE).is_file():
-                    raise UserError(f"--resume_from {resume_from} is no checkpoint folder")
-                self.checkpoints.start = Checkpoint.open(chosen)
-                self.checkpoints.verify(self.checkpoints.start)
-        if self.checkpoints.start:
-            self.earlier = self.checkpoints.start.run
+        if self._resume_from:
+            store.start = branch_start(self._resume_from, store, self.earlier)
+        if store.start:
+            self.earlier = store.start.run
 
     def _read_run(self) -> tuple[dict[str, Any] | None, int, list[str]]:
         file = self.path / TOO_LARGE_FILE
         too_large = file.read_text(errors="replace").splitlines() if file.exists() else []
         return read_run_file(self.path), last_logged_step(self.path), too_large
-
-    def _take_over(self, start: Checkpoint, run: RunRecord, place: dict[str, Any]) -> None:
-        """A branch gets its own copy of its start, and of the best checkpoint before that."""
-        state = replace(start.state, loader=start.state.loader | place)
-        if state.jumped_at:
-            log.warning(
-                "the loss was up since step %d; an earlier start may be sounder", state.jumped_at
-            )
-        if run.data_fingerprint != start.run.data_fingerprint:
-            state.has_new_data = True
-        had_stopped = 0 < run.settings["train.early_stopping"] <= state.stale_evals
-        if state.has_new_data or not _is_same_course(run, start.run):
-            state.stale_evals = 0
-            state.change_course()
-        state.stale_evals, state.floor_step = 0 if had_stopped else state.stale_evals, state.step
-        if run.id != start.run.id:  # Its losses so far were measured on other examples.
-            state.eval_loss = state.start_eval_loss = None
-            state.eval_score = state.start_eval_score = None
-            state.has_new_data = True
-        self.checkpoints.start = replace(start, state=state)
-        # Under our settings, so that the command can be repeated before the first save.
-        settings = run.settings | {"train.save": "all"}
-        ours = replace(run, layout=start.run.layout, system=start.run.system, settings=settings)
-        before = find_checkpoints(start.path.parent).own
-        best = best_of([c for c in before if c.state.step <= start.state.step])
-        self.checkpoints.take_copy(replace(start, state=state, run=ours))
-        if best and best.run.id == run.id and best.state.step < start.state.step:
-            with suppress(UserError):  # Damaged.
-                self.checkpoints.verify(best)
-                self.checkpoints.take_copy(best)
 
     def _write_opening_files(self, run: RunRecord, notes: dict[str, Any]) -> list[Rollback]:
         resumes, own = [], read_run_file(self.path) or {}
@@ -248,9 +177,3 @@ class RunFolder:
         if start and self.is_new_branch:
             replace_metrics(self.path, read_metrics(home, step))
         return rollbacks_in(notes)
-
-
-def _is_same_course(run: RunRecord, other: RunRecord) -> bool:
-    keys = [key for key, spec in OPTIONS.items() if spec.metadata["resume"] == "at a branch"]
-    theirs = RunArguments().settings() | other.settings
-    return run.steps == other.steps and all(run.settings[key] == theirs[key] for key in keys)
