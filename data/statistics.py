@@ -13,9 +13,11 @@ from transformers import PreTrainedTokenizerFast
 
 from data.examples import Examples
 from data.files.remote import File
+from data.files.workbook import HIDDEN_ROW, ONLY_SHEET
 from data.order.steps import Order
 from data.records.fields import IGNORED, NOTED, USED, Note
 from data.records.invalid import bad_records
+from data.records.readers import WORKBOOK, format_of
 from data.records.schemas import PROMPTS
 from data.records.sources import EVAL_SPLITS, SPARE_WORKBOOK, Source, short_names, split_of
 from data.splits import MOST_SOURCES, Splits
@@ -120,12 +122,27 @@ def cautions(splits: Splits) -> list[str]:
             "the text spells special tokens, which are read as plain text; "
             "if they are meant as tokens, add --data.special_tokens_in_text"
         )
+    notes += _about_sheets(splits)
     if splits.shifts_windows and not train.column("running_text").any():
         notes.append("--data.shift_windows has no effect, since --data.train has no text file")
     seen = {name for _, field in marks for name in (field, field.rpartition("[].")[2])}
     for name in (name for name in train.corpus.columns.ignored if name not in seen):
         notes.append(f"--data.ignore_fields has {name}, but no training record has such a field")
     return notes
+
+
+def _about_sheets(splits: Splits) -> Iterator[str]:
+    both = splits.train, splits.eval
+    if hidden := splits.train.tally.of().get((NOTED, HIDDEN_ROW)):
+        yield f"{hidden.records:,} hidden or filtered rows are read too; if unwanted, delete them"
+    if name := splits.train.corpus.columns.sheet:
+        has_it = (
+            format_of(file) == WORKBOOK and (NOTED, ONLY_SHEET) not in examples.tally.of([number])
+            for examples in both
+            for number, file in enumerate(examples.corpus.files)
+        )
+        if not any(has_it):
+            yield f"--data.sheet has no effect, since the data has no sheet {name!r}"
 
 
 def _sources(title: str, examples: Examples, shares: list[str], whole: bool) -> Iterator[str]:

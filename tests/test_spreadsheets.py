@@ -204,3 +204,24 @@ def test_no_default_is_made_of_prompts_that_differ_or_spell_a_token(tmp_path, sy
     records = [r | {"system": systems[n % 2]} for n, r in enumerate(chat_records(20))]
     ok(tiny_run(write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "r", "--train.max_steps 1"))
     assert "system" not in prompt_of(tmp_path / "r/best")
+
+
+def test_what_a_workbook_hides_is_told(tmp_path):
+    rows = [["prompt", "response"], ["a", "1"], ["b", "2"], ["c", "3"]]
+    book = load_workbook(path := workbook(tmp_path / "a.xlsx", old=rows[:2], new=rows))
+    book["old"].sheet_state, book["new"].row_dimensions[3].hidden = "hidden", True
+    book.save(path)
+    assert targets(path) == [["1</s>"], ["2</s>"], ["3</s>"]]
+    said = ok("inspect --data.train", path).out
+    assert "left out: 'old' (hidden)" in said and "1 hidden or filtered rows" in said
+    assert targets(path, "--data.sheet old") == [["1</s>"]]
+    assert "'old' (hidden), 'new'" in refused("inspect --data.sheet odl --data.train", path)
+
+
+def test_a_sheet_that_no_file_has_is_told(tmp_path, chats):
+    rows = [["prompt", "response"], ["a", "1"]]
+    one, other = workbook(tmp_path / "a.xlsx", one=rows), workbook(tmp_path / "b.xlsx", two=rows)
+    for data in (one, chats):
+        command = "inspect --data.sheet two --data.train", data
+        assert "no sheet 'two'" in ok(*command).out
+        assert "no sheet 'two'" not in ok(*command, "--data.eval", other).out

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from itertools import chain, islice
 from statistics import median_high
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from xml.etree.ElementTree import iterparse
 
 from more_itertools import rstrip
@@ -16,7 +16,22 @@ from data.files.remote import File
 
 MOST_BYTES = 2**31  # Unpacked. The texts of its cells are all held in memory.
 OPENING_ROWS = 20
-SheetRow = tuple[int, list[str]]  # With its number.
+HIDDEN_ROW = "a row that is hidden or filtered out, which is read like any other"
+ONLY_SHEET = "a workbook that lacks the --data.sheet, so its only sheet is read"
+
+
+class SheetRow(NamedTuple):
+    number: int
+    cells: list[str]
+    notes: tuple[str, ...] = ()  # Where it is not read as the user may expect.
+
+
+class Markup(NamedTuple):
+    """What openpyxl gives of a sheet only if it holds all of it in memory. Each is by row."""
+
+    merged: dict[int, dict[int, int]]  # For each column, the last row of a merge that starts there.
+    uncomputed: dict[int, list[int]]  # The columns of formulas with no saved value.
+    hidden: set[int]
 
 
 class ErrorCell(str):
@@ -30,14 +45,12 @@ def sheet_rows(path: File, sheet: str | None) -> Iterator[SheetRow]:
     """The header, and each row below it that is not empty. A title above it is narrower."""
     try:
         with path.open("rb") as file, closing(_open(file, path)) as book:
-            rows = _as_shown(_chosen(book, sheet, path))
+            rows = _as_shown(*_chosen(book, sheet, path))
             if opening := list(islice(rows, OPENING_ROWS)):
-                at = _header_among([cells for _, cells in opening])
-                yield opening[at]
+                at = _header_among([row.cells for row in opening])
+                yield (header := opening[at])
                 below = chain(opening[at + 1 :], rows)
-                yield from (
-                    row for row in below if row[1] != opening[at][1]
-                )  # Printed on each page.
+                yield from (row for row in below if row.cells != header.cells)  # On each page.
     except UserError:
         raise
     except Exception as error:  # The zip, the XML and openpyxl each have their own.
@@ -56,15 +69,22 @@ def _open(file: IO[bytes], path: File) -> Any:
     return load_workbook(file, read_only=True, data_only=True)
 
 
-def _chosen(book: Any, name: str | None, path: File) -> Any:
-    """A workbook with one sheet needs no name, since the eval data's may have another."""
-    wanted = (name or "").strip().casefold()
-    found = [sheet for sheet in book.worksheets if sheet.title.strip().casefold() == wanted]
-    found = found or [s for s in book.worksheets if s.sheet_state == "visible" and any(_rows(s))]
+def _chosen(book: Any, name: str | None, path: File) -> tuple[Any, tuple[str, ...]]:
+    """And notes. A workbook with one sheet needs no name, since the eval data's may be another."""
+    wanted, sheets = (name or "").strip().casefold(), book.worksheets
+    filled = [sheet for sheet in sheets if any(_rows(sheet))]
+    named = [sheet for sheet in sheets if sheet.title.strip().casefold() == wanted]
+    found = named or [sheet for sheet in filled if name or sheet.sheet_state == "visible"]
     if len(found) > 1:
-        titles = ", ".join(repr(sheet.title) for sheet in found)
-        raise UserError(f"{path} has the sheets {titles}; choose one with --data.sheet")
-    return (found or book.worksheets)[0]
+        raise UserError(f"{path} has the sheets {_titles(found)}; choose one with --data.sheet")
+    chosen = (found or sheets)[0]
+    others = _titles([sheet for sheet in filled if sheet is not chosen])
+    notes = {f"other sheets, which are left out: {others}": others, ONLY_SHEET: name and not named}
+    return chosen, tuple(filter(notes.get, notes))
+
+
+def _titles(sheets: list[Any]) -> str:
+    return ", ".join(repr(s.title) + " (hidden)" * (s.sheet_state != "visible") for s in sheets)
 
 
 def _header_among(rows: list[list[str]]) -> int:
@@ -76,39 +96,39 @@ def _header_among(rows: list[list[str]]) -> int:
     return 0
 
 
-def _as_shown(sheet: Any) -> Iterator[SheetRow]:
+def _as_shown(sheet: Any, notes: tuple[str, ...]) -> Iterator[SheetRow]:
     """A cell that is merged over several rows counts for each."""
-    merged, uncomputed = _what_values_lack(sheet)
+    merged, uncomputed, hidden = _markup(sheet)
     running: dict[int, tuple[int, str]] = {}  # By column: a merge's last row, and its text.
     for number, cells in _rows(sheet):
         texts = dict(enumerate(cells, 1)) | dict.fromkeys(uncomputed.get(number, ()), NO_VALUE)
         running |= {c: (last, texts.get(c, "")) for c, last in merged.get(number, {}).items()}
         texts |= {column: text for column, (last, text) in running.items() if number <= last}
-        yield number, [texts.get(column, "") for column in range(1, max(texts) + 1)]
+        cells = [texts.get(column, "") for column in range(1, max(texts) + 1)]
+        yield SheetRow(number, cells, (*notes, HIDDEN_ROW) if number in hidden else notes)
 
 
-def _what_values_lack(sheet: Any) -> tuple[dict[int, dict[int, int]], dict[int, list[int]]]:
-    """By row: the last row of each column's merge that starts there, and the formulas with no
-    saved value. openpyxl gives neither unless it holds the whole sheet in memory."""
+def _markup(sheet: Any) -> Markup:
     from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 
-    merged: dict[int, dict[int, int]] = {}
-    uncomputed: dict[int, list[int]] = {}
+    found = Markup({}, {}, set())
     with sheet._get_source() as source:
         for _, element in iterparse(source):
             if (tag := element.tag.rpartition("}")[2]) == "mergeCell":
                 column, first, _, last = range_boundaries(element.get("ref"))
-                merged.setdefault(first, {})[column] = last
+                found.merged.setdefault(first, {})[column] = last
             elif tag == "c" and len(element) and element[0].tag.endswith("}f"):
                 if element.get("t") != "str" and not element.findtext("{*}v") and element.get("r"):
                     row, column = coordinate_to_tuple(element.get("r"))
-                    uncomputed.setdefault(row, []).append(column)
+                    found.uncomputed.setdefault(row, []).append(column)
             elif tag == "row":
+                if element.get("hidden") in ("1", "true"):
+                    found.hidden.add(int(element.get("r", 0)))
                 element.clear()
-    return merged, uncomputed
+    return found
 
 
-def _rows(sheet: Any) -> Iterator[SheetRow]:
+def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
     from data.files.cells import shown
 
     def text(cell: Any) -> str:

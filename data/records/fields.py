@@ -114,7 +114,7 @@ class Row:
         self.inner.append(Row(fields.items(), self.ignore, prefix))
         return self.inner[-1]
 
-    def note(self, note: Note) -> None:
+    def note(self, note: str) -> None:
         self.marks.add((NOTED, note))
 
     def untaken(self) -> Iterator[tuple["Row", str, Any]]:

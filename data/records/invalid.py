@@ -32,11 +32,14 @@ def read_rows(
     A file that opens with only bad records has a fault of its own, and is refused at once.
     """
     opening: list[Invalid] | None = None if mark and mark.records else []
-    for where, columns, fault in read_records(file, mark, sheet):
+    for where, columns, fault, notes in read_records(file, mark, sheet):
         if not fault and all(is_blank(value) for _, value in columns):
             continue
+        row = Row(columns, ignore)
+        for note in notes:
+            row.note(note)
         try:
-            found = Invalid(fault) if fault else read(Row(columns, ignore), where)
+            found = Invalid(fault) if fault else read(row, where)
         except UserError as error:
             found = Invalid(f"{where}: {error}")
         except UnicodeEncodeError as error:

@@ -31,12 +31,14 @@ WORKBOOK = ".xlsx"
 FORMATS = (*TEXT, *JSON, *TABLES, WORKBOOK, ".parquet")
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_NESTING = 64
+BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]+")
 
 
 class Record(NamedTuple):
     where: str  # "FILE, line N"
     columns: list[tuple[str, Any]]
     fault: str = ""  # Of a record that cannot be read, where the next one can.
+    notes: tuple[str, ...] = ()
 
 
 class Spelled(float):
@@ -92,61 +94,76 @@ def share_read(path: File, mark: Bookmark, sheet: str | None) -> float:
         return mark.records / pyarrow.parquet.read_metadata(file).num_rows
 
 
-def _json_records(path: File, mark: Bookmark) -> Iterator[Record]:
-    """Objects one after another, or in one array: the content decides, not the file's name."""
-    blocks = read_blocks(path, mark)
-    decoder = json.JSONDecoder(parse_float=Spelled, object_pairs_hook=without_repeats)
-    gap = re.compile(r"[\s,\ufeff]*")
-    text, start = "", 0
+class _JsonText:
+    """What has been read of a file and is not yet parsed: `text`, from `start` on."""
 
-    def read_more() -> bool:
-        nonlocal text, start
-        parts, size = [text[start:]], 0
-        for block in blocks:  # At least doubling keeps the retries on one long record linear.
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self.blocks, self.text, self.start = blocks, "", 0
+        self.decoder = json.JSONDecoder(parse_float=Spelled, object_pairs_hook=without_repeats)
+
+    def read_more(self) -> bool:
+        parts, size = [self.text[self.start :]], 0
+        for block in self.blocks:  # At least doubling keeps the retries on one long record linear.
             parts.append(block)
             if (size := size + len(block)) >= len(parts[0]):
                 break
-        text, start = "".join(parts), 0
+        self.text, self.start = "".join(parts), 0
         return bool(size)
 
-    def next_line_with_record() -> int:
-        while (found := text.find("\n{", start)) < 0 and len(text) - start < MAX_RECORD_CHARS:
-            if not read_more():
-                return len(text)
-        return found + 1
-
-    while start < len(text) or read_more():
-        where, value, fault = f"{path}, line {mark.line}", None, ""
-        end = gap.match(text, start).end()  # type: ignore[union-attr]
-        if end == start and text[start] == ("]" if mark.in_array else "["):
-            end, mark.in_array = start + 1, not mark.in_array
-        elif end == start:
+    def record(self, where: str, in_array: bool) -> tuple[Record, int]:
+        """The one at `start`, and its end. Outside an array, a bad one ends at the next."""
+        while True:
+            text, start, fault = self.text, self.start, ""
             try:
                 if text[start] != "{":
                     found = text[start : start + 40].partition("\n")[0]
                     fault = f"{where} must start a JSON object, with {{, but has: {found}"
                     raise json.JSONDecodeError("", text, start)
-                value, end = decoder.raw_decode(text, start)
+                value, end = self.decoder.raw_decode(text, start)
+                return Record(where, list(value.items())), end
             except json.JSONDecodeError as error:
                 # No JSON token spans lines, so a fault before the last line break is real.
                 if text.find("\n", error.pos) < 0:
                     _check_size(where, len(text) - start)
-                    if read_more():
+                    if self.read_more():
                         continue
                 fault = fault or f"{where} starts a record that is bad JSON: {error.msg}"
-                if mark.in_array or not (end := next_line_with_record()):
+                if in_array or not (end := self._next_line_with_record()):
                     raise UserError(fault) from error
+                return Record(where, [], fault), end
             except UserError as error:
                 raise UserError(f"{where}: {error}") from error
             except (RecursionError, ValueError) as error:
                 raise UserError(
                     f"{where} is nested more than {MAX_NESTING} deep, or has an endless number"
                 ) from error
-            _check_size(where, end - start)
-        mark.line += text.count("\n", start, end)
-        mark.characters, start = mark.characters + end - start, end
-        if value is not None or fault:
-            yield Record(where, list((value or {}).items()), fault)
+
+    def _next_line_with_record(self) -> int:
+        """0 if none is near."""
+        while (found := self.text.find("\n{", self.start)) < 0:
+            if len(self.text) - self.start >= MAX_RECORD_CHARS:
+                break
+            if not self.read_more():
+                return len(self.text)
+        return found + 1
+
+
+def _json_records(path: File, mark: Bookmark) -> Iterator[Record]:
+    """Objects one after another, or in one array: the content decides, not the file's name."""
+    unread = _JsonText(read_blocks(path, mark))
+    while unread.start < len(unread.text) or unread.read_more():
+        record, where = None, f"{path}, line {mark.line}"
+        if gap := BETWEEN_RECORDS.match(unread.text, unread.start):
+            end = gap.end()
+        elif unread.text[unread.start] == ("]" if mark.in_array else "["):
+            end, mark.in_array = unread.start + 1, not mark.in_array
+        else:
+            record, end = unread.record(where, mark.in_array)
+            _check_size(where, end - unread.start)
+        mark.line += unread.text.count("\n", unread.start, end)
+        mark.characters, unread.start = mark.characters + end - unread.start, end
+        if record:
+            yield record
     if mark.in_array:
         raise UserError(
             f"{path}, line {mark.line}: the array has no closing ]; is the file cut short?"
@@ -223,9 +240,10 @@ def _refuse_merged_rows(where: str, lines: list[str], cells: int) -> None:
 
 def _sheet_records(path: File, mark: Bookmark, sheet: str | None) -> Iterator[Record]:
     rows = sheet_rows(path, sheet)
-    _, header = next(rows, (0, []))
-    for number, cells in islice(rows, mark.records, None):
-        yield Record(f"{path}, row {number}", list(zip_longest(header, cells, fillvalue="")))
+    header = next((row.cells for row in rows), [])
+    for number, cells, notes in islice(rows, mark.records, None):
+        columns = list(zip_longest(header, cells, fillvalue=""))
+        yield Record(f"{path}, row {number}", columns, notes=notes)
 
 
 def _arrow_records(path: File, mark: Bookmark) -> Iterator[Record]:
