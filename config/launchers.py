@@ -29,13 +29,8 @@ def adopt_launcher() -> None:
     """Put what srun or mpirun says into those words. One task, or a shell's, is no launched job."""
     env = os.environ
     names = next((names for names in THEIRS if env.keys() >= set(names)), None)
-    if (
-        under_launcher()
-        or not names
-        or env[names[1]] == "1"
-        or names is THEIRS[-1]
-        and "SLURM_PTY_PORT" in env
-    ):
+    is_shell = names is THEIRS[-1] and "SLURM_PTY_PORT" in env
+    if under_launcher() or not names or env[names[1]] == "1" or is_shell:
         return
     env.update({ours: env[theirs] for ours, theirs in zip(OURS, names, strict=True)})
     # Jobs that share a node need ports of their own. These lie below the ephemeral ones.

@@ -190,9 +190,7 @@ class Llama(nn.Module):
             if output == "token_log_probabilities":
                 return self.lm_head(hidden / temperature, batch.targets, True)
             each = output == "log_probabilities"
-            scores = self.lm_head(
-                hidden, soft or batch.targets, each
-            )  # [scored] if `each`, else []
+            scores = self.lm_head(hidden, soft or batch.targets, each)
         if each:  # From [scored] to [documents].
             owners = torch.searchsorted(ends, batch.scored, right=True)
             sums = scores.new_zeros(len(ends), dtype=torch.float64)

@@ -103,11 +103,9 @@ class ModelRunner:
         own = slice(*(len(prompts) * n // ranks.data_size for n in (turn, turn + 1)))
 
         def any_rank(busy: bool) -> bool:
-            return (
-                bool(ranks.sum(torch.tensor(int(busy), device=ranks.device)))
-                if self.in_step
-                else busy
-            )
+            if not self.in_step:
+                return busy
+            return bool(ranks.sum(torch.tensor(int(busy), device=ranks.device)))
 
         how = ranks.device, vocabulary.stop_ids, vocabulary.size, SLOTS[ranks.device.type], any_rank
         with self.evaluating():

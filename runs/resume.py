@@ -94,18 +94,11 @@ def identify(settings: dict[str, Any], *fingerprints: object) -> str:
 def history_of(folder: RunFolder, order: Order) -> History:
     if not (earlier := folder.earlier):
         return NO_HISTORY._replace(too_large=folder.too_large)
-    step, origin = (
-        folder.checkpoints.start.state.step if folder.checkpoints.start else 0,
-        earlier.origin,
-    )
+    step = start.state.step if (start := folder.checkpoints.start) else 0
     settings = RunArguments().settings() | earlier.settings
     was = settings["train.batch_size"], settings["data.weights"], earlier.data_fingerprint["train"]
-    if folder.is_new_branch and was != (
-        order.batch_size,
-        order.data.weights,
-        order.data.fingerprint,
-    ):
-        origin = [step, order.epoch]
+    now = order.batch_size, order.data.weights, order.data.fingerprint
+    origin = [step, order.epoch] if folder.is_new_branch and was != now else earlier.origin
     run = settings, earlier.given, earlier.layout, earlier.steps
     return History(*run, step, origin, folder.is_new_branch, folder.too_large)
 
@@ -118,9 +111,8 @@ def refuse_other_run(run: RunRecord, folder: RunFolder, order: Order, added_toke
     if run.source_fingerprint != earlier.source_fingerprint:
         found += differences(old, new, [SOURCE]) or [f"the weights of --{SOURCE} have changed"]
     if run.task_fingerprint != earlier.task_fingerprint:
-        found += differences(old, new, ["distill.teacher"]) or [
-            "the teacher's weights have changed"
-        ]
+        renamed = differences(old, new, ["distill.teacher"])
+        found += renamed or ["the teacher's weights have changed"]
     for key, value in earlier.architecture.items():
         if run.architecture[key] != value:
             found.append(f"the model's {key} was {value} and is now {run.architecture[key]}")
@@ -150,10 +142,8 @@ def refuse_other_run(run: RunRecord, folder: RunFolder, order: Order, added_toke
 def changed_shards(earlier: RunRecord, data: Splits) -> list[str]:
     if not (data.stream and earlier.shards):
         return []
-    known, shards = earlier.stamps, data.stream.shards
-    new = [
-        f for f, shard in zip(data.train.corpus.files, shards, strict=True) if shard not in known
-    ]
+    known, shards, files = earlier.stamps, data.stream.shards, data.train.corpus.files
+    new = [file for file, shard in zip(files, shards, strict=True) if shard not in known]
     found = [f"{file} is new, or has changed" for file in new[:MOST_NAMED]]
     found += [f"and so for {len(new) - MOST_NAMED:,} more shards"] * (len(new) > MOST_NAMED)
     gone = len(known) - len(shards)

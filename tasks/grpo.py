@@ -88,14 +88,8 @@ class Grpo(Task):
             "no_signal": float(1 - has_signal.mean()),
         }
         self.warn_of_no_signal(metrics)
-        return Rollouts(
-            examples,
-            values,
-            sum(len(r.ids) for r in replies),
-            metrics,
-            self.args.updates,
-            self.settings,
-        )
+        tokens = sum(len(reply.ids) for reply in replies)
+        return Rollouts(examples, values, tokens, metrics, self.args.updates, self.settings)
 
     def warn_of_no_signal(self, metrics: dict[str, float]) -> None:
         self.signals.append(metrics["no_signal"] < 1)

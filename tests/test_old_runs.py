@@ -97,6 +97,13 @@ def test_a_mixture_goes_on_in_the_order_that_it_began_in(old, name, flag):
     assert_same_curves(run, FIXTURES / f"{name}-unbroken", 1e-5)
 
 
+def test_a_run_keeps_one_copy_of_its_default_system_prompt(old):
+    run, chats = old("v4-system"), FIXTURES / "chats.jsonl"
+    ok(TRAIN, "--train.eval_every 0 --data.system Brief. --data.train", chats, "--output_dir", run)
+    assert_same_curves(run, FIXTURES / "v4-system-unbroken", 1e-5)
+    assert (run / "latest/chat_template.jinja").read_text().count("Brief.") == 1
+
+
 @pytest.mark.parametrize("name", ["v2-plain", "v2-zero1"])
 def test_a_checkpoint_from_elsewhere_runs_no_code(tmp_path, old, name):
     class MakesFolder:

@@ -81,17 +81,9 @@ def _record(
         comparable = comparable and all(old.settings[key] == settings[key] for key in SCORED_BY)
     commit = model.source.files.commit if model.source else None
     if old and old.settings["model.source"] == args.model.source:  # The run stays on its commit.
-        commit, settings["model.revision"] = (
-            commit or old.commit,
-            old.settings.get("model.revision"),
-        )
-    held, sources = data.eval.rows[: None if data.is_held_out else 0], {}
-    if data.stream:
-        held = data.stream.held_out
-    elif len(held):
-        whole = data.train.with_all_rows()
-        counts = np.bincount(whole.source_numbers, minlength=len(data.members)).tolist()
-        sources = dict(zip(whole.source_fingerprints(), counts, strict=True))
+        commit = commit or old.commit
+        settings["model.revision"] = old.settings.get("model.revision")
+    held, sources = _held_out(data)
     return RunRecord(
         settings=settings,
         steps=plan.rates.steps,
@@ -110,6 +102,18 @@ def _record(
         system=data.system,
         architecture={key: getattr(model.config, key) for key in ARCHITECTURE},
     )
+
+
+def _held_out(data: Splits) -> tuple[np.ndarray, dict[str, int]]:
+    """The rows, or the keys in a stream; and each source's count of rows."""
+    held, sources = data.eval.rows[: None if data.is_held_out else 0], {}
+    if data.stream:
+        held = data.stream.held_out
+    elif len(held):
+        whole = data.train.with_all_rows()
+        counts = np.bincount(whole.source_numbers, minlength=len(data.members)).tolist()
+        sources = dict(zip(whole.source_fingerprints(), counts, strict=True))
+    return held, sources
 
 
 def _check_start(
@@ -153,9 +157,8 @@ def _is_done(run: RunFolder, train: TrainArguments, steps: int) -> bool:
                 f"the run in {run.path} has finished, but no sound checkpoint of it is left{faults}"
                 "\nPut one back or, to train it again, name another --output_dir"
             )
-    if (start and start.state.unevaluated) or (
-        not finished and step < (train.stop_at_step or steps)
-    ):
+    has_steps = not finished and step < (train.stop_at_step or steps)
+    if has_steps or (start and start.state.unevaluated):
         return False
     if run.is_new_branch:
         raise UserError(

@@ -39,10 +39,8 @@ def load_data(
     data, start = args.data, run and run.checkpoints.start
     corpus: Corpus | None
     if loaded:  # Its files may have changed since.
-        corpus, eval_corpus = (
-            loaded.train.corpus,
-            None if loaded.is_held_out else loaded.eval.corpus,
-        )
+        corpus = loaded.train.corpus
+        eval_corpus = None if loaded.is_held_out else loaded.eval.corpus
     else:
         corpus, eval_corpus = find_corpora(data, kind, bool(args.train.eval_metric))
     if not corpus:
@@ -52,11 +50,7 @@ def load_data(
     seq_len = data.seq_len or default_seq_len(text, source.config.usable_context if source else 0)
     if start and start.run.settings["data.tokenizer"] == data.tokenizer:
         data = replace(data, tokenizer=None)  # It is in the checkpoint.
-    elif (
-        data.tokenizer
-        and os.path.isabs(data.tokenizer)
-        and (checkpoint := find_checkpoint(data.tokenizer))
-    ):
+    elif os.path.isabs(name := data.tokenizer or "") and (checkpoint := find_checkpoint(name)):
         data = replace(data, tokenizer=str(checkpoint.path))  # A run folder, such as a teacher's.
     vocabulary = open_vocabulary(data, source, corpus, chats)
     if start:  # What had to be learnt was decided when the run began.
@@ -65,11 +59,7 @@ def load_data(
     if loaded:
         return vocabulary, loaded
     earlier = run.earlier if run else None
-    serves = (
-        not (run and earlier)
-        or run.is_new_branch
-        or bool(earlier.system or earlier.settings["resume_from"])
-    )
+    serves = not run or _may_save_system(run)
     splits = load_splits(args, corpus, eval_corpus, vocabulary.tokenizer, seq_len, earlier, serves)
     for member in splits.members:
         if not member.examples and (splits.weights or splits.stream):
@@ -104,13 +94,7 @@ def load_splits(
         named = replace(eval_corpus.columns, default_system=data.system or system)
         evaluation = load(replace(eval_corpus, columns=named))
     elif stream:
-        kept = examples.rows[:0]
-        if (
-            earlier
-            and earlier.shards
-            and all(earlier.settings[k] == args.settings()[k] for k in HOLDING_OUT)
-        ):
-            kept = unpack_rows(earlier.held_out or "")
+        kept = _kept_in_stream(args, earlier)
         keys = choose_in_stream(stream, examples, data.eval_fraction, most, kept)
         stream, rows = stream.without(examples, keys), np.flatnonzero(examples.are_among(keys))
         examples, evaluation = examples.split_off(rows)
@@ -119,6 +103,13 @@ def load_splits(
         examples, evaluation = examples.split_off(rows)
     how = data.weights, stream, data.shift_windows, system
     return Splits(examples, evaluation, seq_len, most, *how)
+
+
+def _may_save_system(run: RunFolder) -> bool:
+    """A run that began with no default system prompt gets none halfway."""
+    if run.is_new_branch or not (earlier := run.earlier):
+        return True
+    return bool(earlier.system or earlier.settings["resume_from"])
 
 
 def _shared_system(
@@ -131,6 +122,13 @@ def _shared_system(
         log.warning("the system prompt spells a special token, so it is not made the default")
         return ""
     return system
+
+
+def _kept_in_stream(args: RunArguments, earlier: RunRecord | None) -> np.ndarray:
+    now = args.settings()
+    if earlier and earlier.shards and all(earlier.settings[k] == now[k] for k in HOLDING_OUT):
+        return unpack_rows(earlier.held_out or "")
+    return np.zeros(0, np.int64)
 
 
 def _held_out(

@@ -32,12 +32,8 @@ class DeepSpeedTrainer(SFTrainer):
         return self.runner.accumulation_steps(self.task.examples_in_step)
 
     def set_up(self, weights: Weights) -> nn.Module:
-        file, setup, ranks, shapes = (
-            self.plan.deepspeed,
-            self.plan.setup,
-            self.ranks,
-            self.spec.shapes,
-        )
+        file, setup = self.plan.deepspeed, self.plan.setup
+        ranks, shapes = self.ranks, self.spec.shapes
         assert file
         self.partitioned = file.stage > 0
         types = setup.precision, setup.precision if setup.half_sums else "fp32"

@@ -44,9 +44,8 @@ class Evaluator:
             line["samples"] = self.samples(runner)
         if self.judged:
             judge, asking = self.judged
-            line |= {
-                f"eval_{name}": value for name, value in judge.evaluate(asking, runner).items()
-            }
+            scores = judge.evaluate(asking, runner)
+            line |= {f"eval_{name}": value for name, value in scores.items()}
         if len(examples := self.data.evaluated) and self.task.has_eval_loss:
             means = self.task.measure(examples, runner)
             means |= self.task.in_other_units(means["loss"], examples, self.tokenizer)
@@ -77,16 +76,15 @@ def eval_judge(
     seq_len: int,
 ) -> tuple[Judge, Examples] | None:
     """What scores the eval replies, if anything does, and the examples that ask for one."""
-    scorer, most = task.scorer, args.train.sample_tokens
+    scorer = task.scorer
     if args.train.eval_metric:
         scorer = Scorer("--train.eval_metric", [args.train.eval_metric])
     if not (scorer and len(examples)):
         return None
     if not len(asking := examples.select(examples.column("asked") > 0)):
         raise UserError(f"{scorer.option} scores replies, but the eval data has no prompts")
-    most = (
-        args.grpo.max_new_tokens if args.task == "grpo" else max(most, 2 * int(asking.scored.max()))
-    )
+    most = max(args.train.sample_tokens, 2 * int(asking.scored.max()))
+    most = args.grpo.max_new_tokens if args.task == "grpo" else most
     if examples.counts["cut"] and (lost := len(examples) - len(asking)):
         log.warning("%d eval examples are not scored: --data.seq_len may cut them short", lost)
     judge = Judge(scorer, config, vocabulary, Sampling(most, context=seq_len))

@@ -85,9 +85,8 @@ class SignalHandler:
             for number in filter(SIGNALS.__contains__, map(ord, iter(lambda: pipe.read(1), b""))):
                 # deepspeed adds a SIGTERM to the first Ctrl-C. torchrun makes one of the second.
                 is_second = self._interrupts and "TORCHELASTIC_RUN_ID" in os.environ
-                self._interrupts += number == signal.SIGINT or (
-                    is_second and number == signal.SIGTERM
-                )
+                if number == signal.SIGINT or (is_second and number == signal.SIGTERM):
+                    self._interrupts += 1
                 if self._interrupts > 1:
                     before_quitting()
                     os._exit(128 + signal.SIGINT)

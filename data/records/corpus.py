@@ -161,14 +161,8 @@ class Corpus:
     @cached_property
     def content_hash(self) -> str:
         """Local files are hashed, unless only a part of them is needed."""
-        settings: tuple = (
-            self.columns,
-            self.kind.name,
-            self.max_records,
-            self.for_training,
-            self.parts,
-        )
-        settings += (self.keeps_questions,)
+        reading = self.columns, self.kind.name, self.for_training, self.keeps_questions
+        settings = reading, self.max_records, self.parts
         parts = [[] if self.is_read_in_part else parts_of(file) for file in self.files]
         kinds = [
             (Path(file.name).suffixes[-2:], len(own) or version_of(file))

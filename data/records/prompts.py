@@ -108,33 +108,28 @@ def read_question(row: Row, named: Columns) -> Question:
         turns = prompt_turns(row, found[0], [named.system])
         is_text = not isinstance(row.values[found[0]], list)
     turns = with_system(row, turns, named)
+    answer = _take_answer(row, named, turns)
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    if not turns:
+        raise UserError(f"{found[0]} has no message to answer")
+    asked = [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
+    return Question(asked, answer, columns, is_text, read_tools(row.take("tools", "functions")))
+
+
+def _take_answer(row: Row, named: Columns, turns: list[Message]) -> str | None:
+    """From its column, or else the reply that the `turns` end with."""
     answer = row.take(*([named.response] if named.response else ANSWERS))
-    if (
-        isinstance(answer, list)
-        and answer
-        and isinstance(answer[-1], dict)
-        and answer[-1].keys() & {"role", "from"}
-    ):
+    last = answer[-1] if answer and isinstance(answer, list) else None
+    if isinstance(last, dict) and last.keys() & {"role", "from"}:
         answer = read_turns(row, answer, "the answer")[-1]["content"]
     if is_blank(answer) and turns and turns[-1]["role"] == "assistant":
         answer = turns[-1]["content"]
-    while turns and turns[-1]["role"] == "assistant":
-        turns.pop()
     if row.find(*RESPONSES[:2]) and any(as_truth(row.values.get(n)) is False for n in LABELS):
-        answer = None  # It is a reply that is marked as bad.
-    if not turns:
-        raise UserError(f"{found[0]} has no message to answer")
-    # An answer that is a list or an object is for a function of the user's, among the columns.
-    text = (
-        None if is_blank(answer) or isinstance(answer, list | dict) else as_text(answer, "answer")
-    )
-    return Question(
-        [{k: v for k, v in t.items() if k != "weight"} for t in turns],
-        text,
-        columns,
-        is_text,
-        read_tools(row.take("tools", "functions")),
-    )
+        return None  # It is a reply that is marked as bad.
+    if is_blank(answer) or isinstance(answer, list | dict):
+        return None  # A user's function finds such an answer among the columns.
+    return as_text(answer, "answer")
 
 
 def question_in(content: Conversation | Replies, row: Row, named: Columns) -> Question:

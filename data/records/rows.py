@@ -92,10 +92,8 @@ def format_prompt(row: Row, named: Columns) -> Row:
         cells.append(as_text(row.take(name), name))
         return cells[-1]
 
-    row.values[FORMATTED], row.header = (
-        SLOT.sub(filled, named.prompt_format),
-        (*row.header, FORMATTED),
-    )
+    row.values[FORMATTED] = SLOT.sub(filled, named.prompt_format)
+    row.header = (*row.header, FORMATTED)
     if all(map(is_blank, cells)):
         raise UserError("every column of --data.prompt_format is empty")
     if any(map(is_blank, cells)):

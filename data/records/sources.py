@@ -218,9 +218,8 @@ def _walk(folder: Path) -> Iterator[tuple[Path, str]]:
 
 def _no_data(path: Path) -> str:
     if not path.is_dir():
-        return (
-            "" if path.is_file() and format_of(path) and path.name[:2] != "~$" else "no data format"
-        )
+        is_lock = path.name.startswith("~$")  # Excel's, beside an open workbook.
+        return "" if path.is_file() and format_of(path) and not is_lock else "no data format"
     if is_run_folder(path):
         return "a run folder"
     if any(path.glob("*.safetensors")) or any(path.glob("consolidated.*.pth")):

@@ -29,12 +29,9 @@ WRITE_TOKENS = 2**19
 TYPES = {
     **dict.fromkeys(("ids", "spans"), pa.list_(pa.int32())),
     **dict.fromkeys(("label", "opens_record", "running_text"), pa.bool_()),
-    **{
-        "checksum": pa.uint64(),
-        "digest": pa.uint64(),
-        "place": pa.string(),
-        "question": pa.large_string(),
-    },
+    **dict.fromkeys(("checksum", "digest"), pa.uint64()),
+    "place": pa.string(),
+    "question": pa.large_string(),
 }
 SCHEMA = pa.schema({name: TYPES.get(name, pa.int32()) for name in (*Example._fields, "scored")})
 
@@ -105,9 +102,8 @@ def _write(folder: Path, corpus: Corpus, encoder: Encoder, seq_len: int) -> None
     ):
         for files in corpus.parts:
             with closing(encode_all(corpus.items(files), encoder, few)) as encoded:
-                for batch in as_batches(
-                    fit_to_length(encoded, seq_len, corpus.max_records, tally, [])
-                ):
+                examples = fit_to_length(encoded, seq_len, corpus.max_records, tally, [])
+                for batch in as_batches(examples):
                     writer.write_batch(batch)
                     progress.update(int(batch["length"].to_numpy().sum()))
     (folder / "counts.json").write_text(json.dumps(tally.as_json()))

@@ -57,11 +57,8 @@ class RootMeanSquareNorm(torch.autograd.Function):
             grad, x, x.shape[-1:], torch.zeros_like(scale), scale, weight, None, wanted
         )
         # That is a layer norm's gradient at mean 0. It took off the mean's term, which we lack.
-        return (
-            grad_x.addcmul_(scale, grad @ weight[:, None], value=1 / len(weight)),
-            grad_weight,
-            None,
-        )
+        grad_x.addcmul_(scale, grad @ weight[:, None], value=1 / len(weight))
+        return grad_x, grad_weight, None
 
 
 class Gate(torch.autograd.Function):

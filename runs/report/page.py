@@ -36,7 +36,7 @@ MOST_SKIPS, MOST_SAMPLES = 200, 12
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
     """A run folder is only read, so its run may be under way."""
 
     name: str
@@ -45,7 +45,7 @@ class Run:
     best: Checkpoint | None
 
     @classmethod
-    def read(cls, folder: Path, name: str) -> "Run":
+    def read(cls, folder: Path, name: str) -> "ReportedRun":
         if not (record := read_run_file(folder)):
             raise UserError(f"{folder} is no run folder: its {RUN_FILE} cannot be read")
         return cls(name, record, read_metrics(folder), best_of(find_checkpoints(folder).own))
@@ -73,10 +73,8 @@ class Run:
 
     def line_of_best(self) -> Metrics:
         """With no checkpoint, the best evaluation after the start stands in."""
-        by, evaluated = (
-            self.record["settings"].get("train.best_by", "loss"),
-            [line for line in self.lines if "sample_loss" in line],
-        )
+        by = self.record["settings"].get("train.best_by", "loss")
+        evaluated = [line for line in self.lines if "sample_loss" in line]
         chosen = [line for line in evaluated if self.best and line["step"] == self.best.state.step]
         measured = [line for line in evaluated[1:] if line.get(f"eval_{by}") is not None]
         measured.sort(key=lambda line: line[f"eval_{by}"], reverse=by == "loss")
@@ -93,12 +91,12 @@ class Run:
         return found
 
 
-def write_report(folders: list[Path], target: Path) -> list[Run]:
+def write_report(folders: list[Path], target: Path) -> list[ReportedRun]:
     if target.exists() and SIGNATURE not in target.read_bytes():
         raise UserError(f"{target} exists, and is no report; name another file with --to")
     folders = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     common = Path(os.path.commonpath([folder.parent for folder in folders]))
-    runs = [Run.read(folder, str(folder.relative_to(common))) for folder in folders]
+    runs = [ReportedRun.read(folder, str(folder.relative_to(common))) for folder in folders]
     names = dict.fromkeys(n for run in runs for line in run.lines for n in losses_by_source(line))
     titles = {f"eval_loss/{name}": f"Eval loss of {name}" for name in names} | CURVES
     others = [Chart(title) for title in titles.values()]
@@ -123,17 +121,17 @@ def write_report(folders: list[Path], target: Path) -> list[Run]:
     return runs
 
 
-def settings_of(runs: list[Run]) -> dict[str, list[Any]]:
+def settings_of(runs: list[ReportedRun]) -> dict[str, list[Any]]:
     each = [RunArguments().settings() | run.record["settings"] for run in runs]
     return {key: [settings.get(key) for settings in each] for key in each[0]}
 
 
-def differing(runs: list[Run]) -> dict[str, list[Any]]:
+def differing(runs: list[ReportedRun]) -> dict[str, list[Any]]:
     found = settings_of(runs).items()
     return {key: v for key, v in found if key != "output_dir" and v != v[:1] * len(v)}
 
 
-def _losses(runs: list[Run]) -> Chart:
+def _losses(runs: list[ReportedRun]) -> Chart:
     chart = Chart("Loss")
     for index, run in enumerate(runs):
         chart.add(run.curve("train_loss"), index, "train")

@@ -2,10 +2,10 @@
 
 import math
 
-from runs.report.page import Run, differing
+from runs.report.page import ReportedRun, differing
 
 
-def ranking(runs: list[Run]) -> str:
+def ranking(runs: list[ReportedRun]) -> str:
     by_score = all(run.record["settings"].get("train.best_by") == "score" for run in runs)
     by = "score" if by_score else "loss"
     given = {key for run in runs for key in run.record["given"]}  # The others follow from these.
@@ -31,11 +31,6 @@ def ranking(runs: list[Run]) -> str:
 
 
 def _as_text(value: object) -> str:
-    text = (
-        " ".join(map(str, value))
-        if isinstance(value, list)
-        else "-"
-        if value is None
-        else str(value)
-    )
+    items = value if isinstance(value, list) else ["-" if value is None else value]
+    text = " ".join(map(str, items))
     return repr(text if len(text) <= 40 else "..." + text[-37:])[1:-1]

@@ -21,13 +21,19 @@ from runs.metrics import Metrics, numbers_of, read_metrics
 
 PAUSE, PAUSE_IF_DOWN = 3, 30
 STATUS = {
-    **{"finished": "FINISHED", "stopped early": "FINISHED"},
-    **{"diverged": "FAILED", "failed": "FAILED"},
+    "finished": "FINISHED",
+    "stopped early": "FINISHED",
+    "diverged": "FAILED",
+    "failed": "FAILED",
 }
 QUIET = {
-    **{"WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false", "MLFLOW_LOGGING_LEVEL": "ERROR"},
-    **{"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"},
-    **{"MLFLOW_HTTP_REQUEST_TIMEOUT": "15", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"},
+    "WANDB_SILENT": "true",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 
 
@@ -137,6 +143,5 @@ def _follow(name: str, folder: Path, settled: list[int], ended: threading.Event)
             client, warned = None, True
             if last:
                 return False
-        ended.wait(
-            max(PAUSE if client else PAUSE_IF_DOWN, min(10 * (time.monotonic() - began), 60))
-        )
+        patience = min(10 * (time.monotonic() - began), 60)  # A slow tracker is asked less often.
+        ended.wait(max(PAUSE if client else PAUSE_IF_DOWN, patience))

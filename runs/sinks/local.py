@@ -29,6 +29,13 @@ from runs.sinks.base import Sink
 from runs.sinks.run_log import RECORDED
 
 LOSSES = {"step": "step", "epoch": "epoch", "train": "sample_loss", "eval": "eval_loss"}
+EVALUATION = {
+    "eval_loss": "eval loss {eval_loss:.4f}",
+    "eval_perplexity": "perplexity {eval_perplexity:.4g}, {eval_bits_per_byte:.3f} bits a byte",
+    "eval_score": "score {eval_score:.4g} ({eval_cut_short:.0%} cut short)",
+    "eval_accuracy": "accuracy {eval_accuracy:.1%}, margin {eval_margin:.3f}",
+    "sample_loss": "training sample {sample_loss:.4f}",
+}
 TEXT = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
 
 
@@ -130,21 +137,7 @@ class Terminal(Sink):
             places = "; ".join(line["left_out_records"])
             log.warning("%s is left out. It holds %s", step, places, extra=RECORDED)
         if "sample_loss" in line:
-            held_out = f"eval loss {line['eval_loss']:.4f}, " if "eval_loss" in line else ""
-            if "eval_perplexity" in line:
-                held_out += f"perplexity {line['eval_perplexity']:.4g}, "
-                held_out += f"{line['eval_bits_per_byte']:.3f} bits a byte, "
-            if "eval_score" in line:
-                held_out += "score {eval_score:.4g} ({eval_cut_short:.0%} cut short), ".format(
-                    **line
-                )
-            if "eval_accuracy" in line:
-                held_out += "accuracy {eval_accuracy:.1%}, margin {eval_margin:.3f}, ".format(
-                    **line
-                )
-            only_scored = "eval_score" in line and "eval_loss" not in line
-            sampled = "" if only_scored else f"training sample {line['sample_loss']:.4f}"
-            log.info("%s: %s", step, (held_out + sampled).removesuffix(", "))
+            log.info("%s: %s", step, _evaluation(line))
         if sources := losses_by_source(line):
             log.info("  %s", ", ".join(f"{name} {loss:.4f}" for name, loss in sources.items()))
         for sample in line.get("samples", []):
@@ -163,6 +156,12 @@ def _training(line: Metrics) -> str:
     speed = line["tokens_per_second"]
     share = f" ({line['mfu']:.0%} of peak)" if "mfu" in line else ""
     return f"loss {line['train_loss']:.4f}, lr {line['lr']:.2e}, {speed:,.0f} tokens/s{share}"
+
+
+def _evaluation(line: Metrics) -> str:
+    parts = [form.format(**line) for key, form in EVALUATION.items() if key in line]
+    only_scored = "eval_score" in line and "eval_loss" not in line
+    return ", ".join(parts[:-1] if only_scored else parts)
 
 
 def _as_event(line: Metrics) -> Event:

@@ -36,15 +36,10 @@ class Judge:
         prompts = [example.prompt.tolist() for example in examples]
         replies = runner.generate(self.config, self.vocabulary, prompts, seeds, self.sampling)
         decode = self.vocabulary.tokenizer.backend_tokenizer.decode
-        attempts = [
-            Attempt(
-                e.place,
-                Question.from_json(e.question),
-                decode(ids[: len(ids) - (not cut)], False),
-                ids,
-            )
-            for e, (ids, cut) in zip(examples, replies, strict=True)
-        ]
+        attempts = []
+        for example, (ids, cut_short) in zip(examples, replies, strict=True):
+            text = decode(ids if cut_short else ids[:-1], False)
+            attempts.append(Attempt(example.place, Question.from_json(example.question), text, ids))
         return replies, attempts, runner.ranks.on_first("scoring", lambda: self.scorer(attempts))
 
     def evaluate(self, examples: Examples, runner: ModelRunner) -> dict[str, Any]:

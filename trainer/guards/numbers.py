@@ -126,10 +126,8 @@ def start_again(state: TrainState, line: Metrics) -> None:
         state.start_eval_score = line.get("eval_score")
     if state.start_sample_loss is not None:
         state.start_sample_loss = max(state.start_sample_loss, line["sample_loss"])
-    state.start_eval_loss, state.has_new_data = (
-        state.start_eval_loss or line.get("eval_loss"),
-        False,
-    )
+    state.start_eval_loss = state.start_eval_loss or line.get("eval_loss")
+    state.has_new_data = False
 
 
 def failure(state: TrainState, loss: float, skipped: bool) -> DivergedError:

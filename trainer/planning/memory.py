@@ -220,9 +220,8 @@ class MemoryEstimate:
             return kept + 2 * (autocast and kept == 4)  # Autocast adds a rounded copy.
 
         unpacked = setup.width * min(SLICE_VALUES[setup.device], self._count(".layers.0.mlp.up"))
-        return sum(width(name) * size for name, size in self._numels.items()) + (
-            unpacked * bool(packed)
-        )
+        kept = sum(width(name) * size for name, size in self._numels.items())
+        return kept + unpacked * bool(packed)
 
     # Each gives the bytes of the weights, the gradients and the optimizer, over all tensor peers.
 

@@ -125,9 +125,9 @@ def _choose_setup(
         if fits(estimate, halved, memory):
             log.warning("gradients are summed in %s, since fp32 sums would not fit", precision)
             setup = halved
-    while signature(estimate, setup, memory) in history.too_large and (
-        smaller := leaner(estimate, setup)
-    ):
+    while signature(estimate, setup, memory) in history.too_large:
+        if not (smaller := leaner(estimate, setup)):
+            break
         log.info("Memory ran out with %s", signature(estimate, setup, memory))
         setup = smaller
     for note in shortfalls(estimate, setup, memory):
