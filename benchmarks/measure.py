@@ -5,12 +5,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import psutil
+
+from config.process import run_program
 
 ROOT = Path(__file__).parent.parent
 _deadlines = [math.inf]
@@ -77,3 +80,9 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> Me
             raise subprocess.CalledProcessError(job.returncode, command)
         resident, anonymous, *largest = peaks
         return Measured(seconds, resident, anonymous, largest[0], largest[1], output.read())
+
+
+def with_our_allocator(main: Callable[[], None]) -> None:
+    """For a benchmark that trains in its own process: set that up as `train.py` sets up its."""
+    with patch("config.process._is_own_process", lambda: True):
+        run_program(main, trains=True)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -44,8 +45,8 @@ def add_adapters(model: Llama, args: LoraArguments, tables: bool, tokens: list[i
         inject_adapter_in_model(settings, model)
     model.config = config
     for module in model.modules():
-        if hasattr(module, "lora_A"):  # Under autocast, it would keep two more copies of its input.
-            module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+        if hasattr(module, "lora_A"):
+            module.forward = MethodType(_adapted, module)
         elif isinstance(module, TokenTable) and tokens:
             module.token_ids = torch.tensor(tokens)
             module.token_rows = torch.nn.Parameter(module.weight[: len(tokens)])
@@ -53,6 +54,14 @@ def add_adapters(model: Llama, args: LoraArguments, tables: bool, tokens: list[i
     whole = r"^score|embed_tokens|^lm_head" if tables else rf"^score|{TOKEN_ROWS}"
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(".lora_" in name or bool(re.search(whole, name)))
+
+
+def _adapted(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """peft's own forward scales the wide output, which takes 7% of a step on a CPU. Under autocast
+    it also keeps two more copies of its input."""
+    out = layer.base_layer(x)
+    narrow = layer.lora_A["default"](x) * layer.scaling["default"]  # [tokens, rank]
+    return out + layer.lora_B["default"](narrow)
 
 
 @contextmanager

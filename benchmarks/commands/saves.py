@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import train
+from benchmarks.measure import with_our_allocator
 from trainer.saving import Saver
 from trainer.sft import SFTrainer
 
@@ -46,7 +47,11 @@ def held_up(flags: list[str], at_once: bool) -> tuple[float, float]:
     return median(waits.values()), sum(seconds for step, seconds in steps.items() if step > 1)
 
 
-if __name__ == "__main__":
+def main() -> None:
     for name in ("at once", "in the background"):
         wait, stepping = held_up(sys.argv[1:], name == "at once")
         print(f"{name}: {wait:.2f} s a save; all steps after the first took {stepping:.1f} s")
+
+
+if __name__ == "__main__":
+    with_our_allocator(main)
