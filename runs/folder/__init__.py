@@ -8,18 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from config.arguments import OPTIONS as OPTIONS
 from config.arguments import RunArguments
 from config.errors import LlamatrainError, first_line, tell_caller
-from config.errors import UserError as UserError
-from config.files import DRAFT as DRAFT
-from config.files import STATE_FILE as STATE_FILE
-from config.files import made as made
 from config.logs import log, near
 from model.writers import ModelWriter
 from parallel.ranks import Ranks
-from runs.checkpoint import Checkpoint as Checkpoint
-from runs.checkpoint import best_of as best_of
 from runs.endings import Ending, Rollback, rollbacks_in
 from runs.folder.access import check_shared, enter
 from runs.folder.branch import branch_start, take_over
@@ -30,7 +23,6 @@ from runs.run_file import read_run_file, write_config_file, write_run_file
 from runs.sinks.run_log import RunLog
 from runs.state import RunRecord
 from runs.store import CheckpointStore
-from runs.store import find_checkpoints as find_checkpoints
 
 TOO_LARGE_FILE = "out-of-memory.log"
 REPORT_SECONDS = 2  # For the first rank, before the launcher ends it along with one that failed.
