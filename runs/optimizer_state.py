@@ -13,6 +13,7 @@ from typing import IO, Any, cast
 
 import torch
 from torch import Tensor
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from config.errors import UserError
 from data.checksums import OutputFolder
@@ -136,11 +137,9 @@ class _Inert:
 
 def _load(file: Path) -> dict[str, Any]:
     """No code is run, since a checkpoint may have come from anywhere."""
-    named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     try:
-        with torch.serialization.safe_globals(
-            [(_Inert, name) for name in named if name.startswith("deepspeed.")]
-        ):
+        named = get_unsafe_globals_in_checkpoint(file)
+        with safe_globals([(_Inert, name) for name in named if name.startswith("deepspeed.")]):
             return torch.load(file, "cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise UserError(

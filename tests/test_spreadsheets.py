@@ -2,6 +2,7 @@
 
 import json
 from datetime import date, datetime, time, timedelta
+from unittest.mock import patch
 
 import pytest
 from helpers import (
@@ -215,7 +216,23 @@ def test_what_a_workbook_hides_is_told(tmp_path):
     said = ok("inspect --data.train", path).out
     assert "left out: 'old' (hidden)" in said and "1 hidden or filtered rows" in said
     assert targets(path, "--data.sheet old") == [["1</s>"]]
-    assert "'old' (hidden), 'new'" in refused("inspect --data.sheet odl --data.train", path)
+    said = refused("inspect --data.sheet odl --data.train", path)
+    assert "no sheet 'odl', but 'old' (hidden), 'new'" in said
+    del book["new"]
+    book.save(path)
+    assert "has the sheets 'old' (hidden); choose" in refused("inspect --data.train", path)
+
+
+@pytest.mark.parametrize("small_bytes", [0, 2**21], ids=["sampled", "counted"])
+def test_a_stream_tells_of_a_hidden_and_a_bad_row_once(tmp_path, small_bytes):
+    rows = [["prompt", "response"], *([f"q{n}", "a" * (n != 20)] for n in range(24))]
+    book = load_workbook(path := workbook(tmp_path / "a.xlsx", t=rows))
+    book["t"].row_dimensions[24].hidden = True
+    book.save(path)
+    with patch.multiple("data.stream", SMALL_BYTES=small_bytes, SAMPLE_CHARS=9, CHARS_AN_EXAMPLE=0):
+        flags = "--data.stream --data.skip_invalid --data.eval_fraction 0"
+        said = ok(tiny_run(path, tmp_path / "run", flags)).err.partition("Finished")[0]
+    assert said.count("hidden or filtered rows") == said.count("skipped 1 bad record") == 1
 
 
 def test_a_sheet_that_no_file_has_is_told(tmp_path, chats):

@@ -17,7 +17,7 @@ from data.files.remote import File
 MOST_BYTES = 2**31  # Unpacked. The texts of its cells are all held in memory.
 OPENING_ROWS = 20
 HIDDEN_ROW = "a row that is hidden or filtered out, which is read like any other"
-ONLY_SHEET = "a workbook that lacks the --data.sheet, so its only sheet is read"
+ONLY_SHEET = "the workbook's only sheet, which is not the --data.sheet"
 
 
 class SheetRow(NamedTuple):
@@ -74,13 +74,15 @@ def _chosen(book: Any, name: str | None, path: File) -> tuple[Any, tuple[str, ..
     wanted, sheets = (name or "").strip().casefold(), book.worksheets
     filled = [sheet for sheet in sheets if any(_rows(sheet))]
     named = [sheet for sheet in sheets if sheet.title.strip().casefold() == wanted]
-    found = named or [sheet for sheet in filled if name or sheet.sheet_state == "visible"]
-    if len(found) > 1:
-        raise UserError(f"{path} has the sheets {_titles(found)}; choose one with --data.sheet")
-    chosen = (found or sheets)[0]
-    others = _titles([sheet for sheet in filled if sheet is not chosen])
-    notes = {f"other sheets, which are left out: {others}": others, ONLY_SHEET: name and not named}
-    return chosen, tuple(filter(notes.get, notes))
+    visible = [sheet for sheet in filled if sheet.sheet_state == "visible"]
+    may_mean_hidden = visible != filled and (name or not visible)
+    if not named and (len(visible) > 1 or may_mean_hidden):
+        has = f"has no sheet {name!r}, but" if name else "has the sheets"
+        raise UserError(f"{path} {has} {_titles(filled)}; choose one with --data.sheet")
+    chosen = (named or visible or sheets)[0]
+    if others := _titles([sheet for sheet in filled if sheet is not chosen]):
+        return chosen, (f"the sheet {chosen.title!r}; left out: {others}",)
+    return chosen, (ONLY_SHEET,) if name and not named else ()
 
 
 def _titles(sheets: list[Any]) -> str:

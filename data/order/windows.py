@@ -20,7 +20,10 @@ import xxhash
 from config.logs import log
 from data.examples import Examples
 from data.files.text import Bookmark
+from data.files.workbook import HIDDEN_ROW
 from data.order.cursor import Cursor, Place
+from data.records.fields import NOTED
+from data.records.invalid import skip_or_refuse
 from data.splits import Member
 from data.stream import Stream
 from data.tokens.cache import SCHEMA, Table
@@ -66,7 +69,7 @@ class StreamCursor(Cursor):
         self._shuffled: tuple[int, list[tuple[int, int]]] = -1, []
         # By epoch: shards that joined after their turn, each with a key that is still to come.
         self.late: dict[int, list[tuple[int, int]]] = {}
-        self._told_of_losses = False
+        self._told_of_losses = self._told_of_hidden_rows = stream.is_counted
         self._begin(self._topped_up(0, -1, {}), -1.0)
 
     def _begin(self, start: Start, passed: float) -> None:
@@ -137,7 +140,7 @@ class StreamCursor(Cursor):
                 tables.append(found.table)
                 tally.update(found.tally)
                 marks |= {chunk.file: found.end} if found.end else {}
-            self._tell_of_losses(tally)
+            self._check(tally, start.epoch)
             start = self._topped_up(start.epoch, start.opened, marks)
             order = np.argsort(drawn := np.concatenate(keys), kind="stable")
             table = Table(pa.concat_tables(tables))
@@ -166,8 +169,14 @@ class StreamCursor(Cursor):
     def _key(self, *facts: int) -> int:
         return xxhash.xxh3_64_intdigest(repr((self.seed, *facts)).encode())
 
-    def _tell_of_losses(self, tally: Tally) -> None:
-        counts = tally.totals
+    def _check(self, tally: Tally, epoch: int) -> None:
+        """The opening summary covers a stream that was counted whole, and a sample of any other."""
+        counts, skips = tally.totals, self.stream.reader.corpus.skips_invalid
+        if not (skips and (self.stream.is_counted or epoch)):
+            skip_or_refuse(counts["invalid"], tally.invalid, skips)
+        if (NOTED, HIDDEN_ROW) in tally.of() and not self._told_of_hidden_rows:
+            self._told_of_hidden_rows = True
+            log.warning("%s has hidden or filtered rows, which are read too", self.members[0].name)
         if (counts["cut"] or counts["dropped"]) and not self._told_of_losses:
             self._told_of_losses = True
             log.warning(

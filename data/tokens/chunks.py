@@ -15,7 +15,6 @@ from data.files.remote import RemoteFile, look_up
 from data.files.stamps import stamp_of
 from data.files.text import Bookmark
 from data.records.corpus import Corpus, Item, Piece
-from data.records.invalid import skip_or_refuse
 from data.tokens.cache import SCHEMA, as_batches
 from data.tokens.encoding import Encoder
 from data.tokens.lengths import fit_to_length
@@ -64,9 +63,6 @@ class ChunkReader:
             if isinstance(result := done[chunk.file], LlamatrainError):
                 raise result
             results.append(result)
-        bad = [message for result in results for message in result.tally.invalid]
-        invalid = sum(result.tally.totals["invalid"] for result in results)
-        skip_or_refuse(invalid, bad, self.corpus.skips_invalid)
         return results
 
     def _try(self, chunk: Chunk) -> Tokenized | LlamatrainError:
