@@ -61,6 +61,7 @@ def left_out(run):
 @pytest.mark.parametrize(
     "step, flags, back_to",
     [
+        (14, "", 0),  # While the loss still falls fast.
         (45, "", 40),
         (41, "--train.save_every 1 --train.keep_last 1", 39),
         (30, "--train.eval_every 0", 0),

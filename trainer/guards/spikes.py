@@ -92,7 +92,10 @@ def count_loss(state: TrainState, loss: float) -> None:
 
 
 def _level(state: TrainState) -> float:
-    return median(state.recent_losses[-LEVEL_OF:])
+    """A median lags behind a loss that falls steadily, so then the last loss stands for it."""
+    recent = state.recent_losses[-LEVEL_OF:]
+    is_falling = all(before > after for before, after in pairwise(recent))
+    return recent[-1] if is_falling else median(recent)
 
 
 def _has_jumped(state: TrainState, loss: float, share: float = 1) -> bool:
@@ -106,9 +109,9 @@ def _has_jumped(state: TrainState, loss: float, share: float = 1) -> bool:
 
 
 def _is_probed(state: TrainState) -> bool:
-    """At 4, 8, 12, 16, 24, 32, 48 steps and so on, as the loss falls ever more slowly."""
+    """At 2, 4, 6, 8, 12, 16, 24, 32, 48 steps and so on, as the loss falls ever more slowly."""
     steps = state.step - state.course_step
-    apart = min(max(2 ** (steps.bit_length() - 2), 4), MOST_APART)
+    apart = min(max(2 ** (steps.bit_length() - 2), 2), MOST_APART)
     return state.start_sample_loss is not None and steps % apart == 0
 
 
