@@ -80,6 +80,7 @@ def main(
                 stop = trainer.train(loader, run.left_out, signals, watchdog)
                 if not isinstance(stop, Spike):
                     break
+                task.unload()
                 trainer.unload()
                 roll_back(run, stop, args.train.rollbacks)
             close_run(run, trainer, stop, cli)

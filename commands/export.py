@@ -41,6 +41,11 @@ def run(args: RunArguments, own: ExportArguments) -> None:
         raise UserError("--shards needs --format meta")
     target = _new_target(own)
     source = open_source(args.model)
+    if source.quantized and not source.belongs_in_four_bits:
+        raise UserError(
+            f"--model.quantize nf4 would make {args.model.source} worse but no smaller, since an "
+            "export is never in 4 bits. For a small file, give --format gguf --dtype q8_0"
+        )
     writer = ModelWriter(source.config, trained_vocabulary(args.data, source), source)
 
     with alone().together(f"writing {target}"), made(target.parent):

@@ -16,7 +16,7 @@ from model.freezing import choose_frozen
 from model.llama import Llama
 from model.lora import add_adapters
 from model.quantizing import FourBit
-from model.vocabulary import Vocabulary
+from model.vocabulary import Vocabulary, added_to
 from model.weights import TOKEN_ROWS, Weights, empty_model, extended, fill, random_weights
 
 
@@ -59,7 +59,7 @@ class ModelSpec:
 
     def on_source(self, source: ModelSource, device: torch.device, dtype: torch.dtype) -> Llama:
         """This model with another's weights, for use."""
-        added = range(source.config.vocab_size, self.config.vocab_size)
+        added = added_to(source, self.vocabulary)
         weights, four_bit = extended(source.tensors(), self.seed, added), source.four_bit()
         model = four_bit.swap_into(empty_model(self.config).requires_grad_(False))
         four_bit.fill(fill(model, weights, device, dtype), device)

@@ -26,6 +26,7 @@ class Compiler:
 
         # The trial is a forward pass, and must find a failure of the backward pass too.
         config.force_non_lazy_backward_lowering = True
+        self.blocks = blocks
         self.failure: str | None = None
         self.may_give_up = True  # Until the ranks have agreed to compile.
         for block in model.model.layers:

@@ -41,7 +41,7 @@ def open_vocabulary(
         stops = _stop_ids(tokenizer, source, chats)
         return Vocabulary(tokenizer, vocabulary_size(tokenizer), chats, stops)
     own = tokenizer if own is None else own
-    known = min(vocabulary_size(own), source.config.vocab_size)
+    known = _known_rows(own, source)
     learnt = learnt_tokens(own, source.stop_ids) if chats else set()
     prepare_tokenizer(tokenizer, args, chats)
     unused = sorted(template_tokens(tokenizer) - learnt) if chats else []
@@ -58,6 +58,12 @@ def trained_vocabulary(args: DataArguments, source: ModelSource, raw: bool = Fal
     return replace(found, chats=chats, stop_ids=_stop_ids(found.tokenizer, source, chats))
 
 
+def added_to(source: ModelSource, vocabulary: Vocabulary) -> range:
+    """What a run added at its start. To a resumed run's `vocabulary`, no token is new any more."""
+    own = load_tokenizer(name) if (name := source.tokenizer_name) else vocabulary.tokenizer
+    return range(_known_rows(own, source), vocabulary.size)
+
+
 def refuse_added(vocabulary: Vocabulary, source: ModelSource) -> None:
     if added := vocabulary.added:
         raise UserError(
@@ -68,6 +74,10 @@ def refuse_added(vocabulary: Vocabulary, source: ModelSource) -> None:
 
 def vocabulary_size(tokenizer: PreTrainedTokenizerFast) -> int:
     return max(tokenizer.get_vocab().values()) + 1
+
+
+def _known_rows(tokenizer: PreTrainedTokenizerFast, source: ModelSource) -> int:
+    return min(vocabulary_size(tokenizer), source.config.vocab_size)
 
 
 def _stop_ids(

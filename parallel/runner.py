@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from data.batch import Batch, collate
+from data.examples import Examples
 from data.loader import Collated, balanced_shards
 from data.tokens.lengths import Example
 from model.compiling import Compiler
 from model.config import LlamaConfig
 from model.generation.decoding import Prompts, Reply, Seed, TokenSource
 from model.generation.sampling import Sampling
-from model.llama import Llama, Output
+from model.llama import Output
 from model.vocabulary import Vocabulary
 from parallel.ranks import Ranks
 
@@ -118,15 +119,14 @@ class ModelRunner:
         return tqdm(items, "Measuring", leave=False, delay=3, disable=hidden)
 
 
-def compile_model(
-    model: Llama, blocks: bool, runner: ModelRunner, trial: list[Example], output: Output
+def try_compiled(
+    compiler: Compiler, examples: Examples, output: Output, runner: ModelRunner
 ) -> None:
     """Every rank tries the same batch. If one fails, as with no C++ compiler, none compiles."""
-    compiler = Compiler(model, blocks)
-    device = runner.ranks.device
-    with torch.set_grad_enabled(blocks):  # ZeRO-3 would wait for the backward pass.
+    trial, device = examples.spread(runner.micro_batch_size).take(), runner.ranks.device
+    with torch.set_grad_enabled(compiler.blocks):  # ZeRO-3 would wait for the backward pass.
         runner.module(runner.collate(trial).to(device), output)
-    if not blocks:
+    if not compiler.blocks:
         compiler.try_pointwise(device)
     for failure in filter(None, runner.ranks.gather(compiler.failure)):
         compiler.give_up(failure)

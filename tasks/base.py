@@ -145,6 +145,9 @@ class Task:
     def prepare(self, data: Splits, host: Host) -> None:
         """Called before the first step, and after `load_state_dict`."""
 
+    def unload(self) -> None:
+        """Let go of any model that `prepare` loaded."""
+
     def state_dict(self) -> dict[str, np.ndarray]:
         """What a checkpoint must hold of the task."""
         return {}

@@ -70,5 +70,8 @@ class Distillation(LanguageModelling):
         with host.ranks.reading("the teacher"):
             self.teacher = self.source.load(host.ranks.device, host.dtype)
 
+    def unload(self) -> None:
+        del self.teacher
+
     def fingerprint(self) -> str:
         return self.source.tensors().fingerprint()

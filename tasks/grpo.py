@@ -136,6 +136,9 @@ class Grpo(Task):
     def prepare(self, data: Splits, host: Host) -> None:
         self.source = host.source_model(to_keep=True) if self.needs_source else None
 
+    def unload(self) -> None:
+        self.source = None
+
     def state_dict(self) -> dict[str, np.ndarray]:
         return self.buffer.as_arrays()
 

@@ -23,6 +23,7 @@ from helpers import (
     zero_file,
 )
 
+from model.llama import Decoder
 from parallel.runner import ModelRunner
 
 GRPO = (
@@ -83,6 +84,19 @@ def test_the_largest_batch_is_tried_before_the_first_step(tmp_path, chats):
     assert said.index("out of memory") < said.index("step 0/")
     assert_same_weights(tmp_path / "tried", tmp_path / "calm")
     assert_same_weights(tmp_path / "tight", tmp_path / "calm", 1e-6)
+
+
+@pytest.mark.long
+def test_the_batch_that_is_compiled_first_shrinks_too(tmp_path, chats, monkeypatch):
+    def forward(decoder, ids, *more, original=Decoder.forward):
+        torch.empty(2**50 * (torch.is_grad_enabled() and len(ids) > 300))
+        return original(decoder, ids, *more)
+
+    ok(tiny_run(chats, tmp_path / "calm", SHORT))
+    monkeypatch.setattr(Decoder, "forward", forward)
+    said = ok(tiny_run(chats, tmp_path / "tight", SHORT, "--train.compile")).err
+    assert said.index("out of memory") < said.index("step 0/")
+    assert_same_curves(tmp_path / "tight", tmp_path / "calm", 1e-4)
 
 
 @pytest.mark.long

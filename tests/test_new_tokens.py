@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import (
     CASES,
+    REWARDS,
     STOCK,
     assert_same_weights,
     chat_records,
@@ -94,6 +95,18 @@ def test_a_spare_row_starts_near_the_mean_and_the_others_stay(tmp_path):
     before, after = weights(source)[EMBEDDING], weights(tmp_path / "run/latest")[EMBEDDING]
     assert (before != after).any(1).nonzero().tolist() == [[258]]
     torch.testing.assert_close(after[258], before[:258].mean(0), rtol=0, atol=0.02)
+
+
+def test_the_reference_starts_a_spare_row_as_the_model_did(tmp_path):
+    """At a rate of 0 the model stays its source, also after a resume, so their KL is 0."""
+    command = words(
+        tune(tmp_path, source_with(tmp_path / "source"), "--data.add_tokens go --optim.lr 0"),
+        f"--task grpo --grpo.reward {REWARDS}:always_a_signal --grpo.beta 0.1",
+        "--grpo.max_new_tokens 4 --train.max_steps 2 --train.log_every 1",
+    )
+    ok(command, "--train.stop_at_step 1")
+    ok(command)
+    assert [line["kl"] for line in metrics(tmp_path / "run")[1:]] == pytest.approx([0, 0], abs=1e-9)
 
 
 def test_what_would_leave_such_a_row_untrained_is_refused(tmp_path):

@@ -176,6 +176,12 @@ def test_a_run_moves_between_the_layouts_that_can_hold_it(tmp_path, source, chat
     assert_same_weights(tmp_path / "run", tmp_path / "plain", 1e-5)
 
 
+def test_an_export_is_not_rounded_to_4_bits_that_it_never_had(tmp_path, source, chats):
+    ok(tuning(source, chats, tmp_path / "run", "--train.max_steps 1"))
+    for model in (source, tmp_path / "run"):
+        assert "q8_0" in refused("export", NF4, "--model.source", model, "--to", tmp_path / "out")
+
+
 def test_quantizing_is_refused_where_it_would_change_a_run(tmp_path, source, chats):
     command = tuning(source, chats, tmp_path / "run")
     assert "needs a --lora.rank" in refused(command, NF4, "--lora.rank 0")

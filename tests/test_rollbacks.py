@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 from unittest.mock import patch
 
 import faults
@@ -23,6 +24,7 @@ from helpers import (
 
 from runs.folder import RunFolder
 from runs.store import CheckpointStore
+from tasks.distill import Distillation
 from trainer.sft import SFTrainer
 
 RUN = "--train.max_steps 80 --train.eval_every 20 --optim.lr 1e-2 --data.eval_fraction 0.05"
@@ -175,6 +177,44 @@ def test_a_run_that_grows_within_a_jump_or_whose_file_is_edited_is_mended(tmp_pa
     assert (
         len(rollbacks(tmp_path / "run")) == 1 and metrics(tmp_path / "run")[-1]["eval_loss"] < 1.5
     )
+
+
+def test_a_run_that_grows_just_after_its_ruin_is_mended(tmp_path, data):
+    flags = RUN, "--train.keep_last 1"
+    with faults.ruined_once(45):
+        ok(tiny_run(data, tmp_path / "run", *flags, "--train.stop_at_step 45"))
+    ok(tiny_run(data, tmp_path / "twin", *flags, "--train.stop_at_step 40"))
+    for name in ("run", "twin"):
+        ok(tiny_run(data, tmp_path / name, *flags, "--train.max_steps 90"))
+    assert [event["back_to"] for event in rollbacks(tmp_path / "run")] == [40]
+    assert_same_weights(tmp_path / "run", tmp_path / "twin")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [faults.ruinous_update(lambda n, _: n == 25), faults.infinite_gradient(0, range(9, 13))],
+)
+def test_steps_with_no_update_stop_no_run_early(tmp_path, data, fault):
+    flags = "--train.max_steps 34 --train.eval_every 1 --train.early_stopping 3 --optim.lr 3e-3"
+    with fault:
+        ok(tiny_run(data, tmp_path, RUN, flags, "--train.max_bad_steps 8 --train.save none"))
+    lines = metrics(tmp_path)
+    assert sum("left_out_records" in line or "skipped_steps" in line for line in lines) >= 3
+    assert lines[-1]["step"] == 34
+
+
+def test_a_rollback_leaves_no_second_teacher_in_memory(tmp_path, data, clean):
+    teachers, alive = [], []
+
+    def prepare(task, *args, original=Distillation.prepare):
+        alive.extend(teacher() is not None for teacher in teachers)
+        original(task, *args)
+        teachers.append(weakref.ref(task.teacher.lm_head.weight))
+
+    flags = "--task distill --train.max_steps 30 --distill.teacher", clean
+    with faults.ruined_once(30), patch.object(Distillation, "prepare", prepare):
+        ok(tiny_run(data, tmp_path, RUN, *flags))
+    assert alive == [False]
 
 
 def test_checkpoints_of_the_model_alone_outlive_a_rollback(tmp_path, data):

@@ -1,6 +1,7 @@
 """Signals to real jobs."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 from helpers import (
+    REWARDS,
     ROOT,
     assert_same_curves,
     call,
@@ -170,6 +172,24 @@ def test_slow_saves_evaluations_and_reads_are_no_stall(tmp_path, chats, monkeypa
     flags = "--train.max_steps 2 --train.save_every 1 --train.hang_minutes 0.01"
     ok(tiny_run(chats, tmp_path / "run", flags))
     assert not (tmp_path / "ended").exists()
+
+
+def test_a_resume_whose_first_step_samples_nothing_has_no_stall(tmp_path, chats, monkeypatch):
+    ok(tiny_run(chats, tmp_path / "base", "--train.max_steps 1"))
+    flags = (
+        f"--task grpo --grpo.reward {REWARDS}:always_a_signal --grpo.max_new_tokens 4 "
+        "--grpo.updates 2 --train.max_steps 3 --model.source"
+    )
+    command, limits = tiny_run(chats, tmp_path / "run", flags, tmp_path / "base"), []
+    ok(command, "--train.stop_at_step 1")
+
+    def timing_step(watchdog, original=Watchdog.timing_step):
+        limits.append(watchdog._limits()[0])
+        return original(watchdog)
+
+    monkeypatch.setattr(Watchdog, "timing_step", timing_step)
+    ok(command, "--train.max_steps 4")
+    assert [*map(math.isfinite, limits)] == [False, False, True]
 
 
 @pytest.mark.long

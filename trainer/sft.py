@@ -23,12 +23,13 @@ from config.errors import LlamatrainError
 from config.logs import log
 from data.loader import Loader, Step
 from model.build import ModelSpec
+from model.compiling import Compiler
 from model.weights import DTYPES, Weights, fill
 from optim.groups import build_optimizer, parameter_groups
 from optim.muon import AdamW
 from optim.offload import Offload
 from optim.schedules import Schedule, build_scheduler
-from parallel.runner import ModelRunner, compile_model
+from parallel.runner import ModelRunner, try_compiled
 from runs.checkpoint import Checkpoint
 from runs.metrics import Metrics
 from runs.optimizer_state import PLAIN_FILE, read_moments, set_moments
@@ -80,10 +81,14 @@ class SFTrainer:
         self, loader: Loader, left_out: Set[int], signals: SignalHandler, watchdog: Watchdog
     ) -> Stop | Spike | None:
         """Train to the end; or to a stop or a spike, which is returned."""
-        args, plan = self.args, self.plan
+        args, plan, start = self.args, self.plan, self.checkpoints.start
         memory.retrying(self, lambda: memory.rehearse(self))
         self.measure(lambda _: self.task.prepare(self.evaluator.data, self))
+        has_new_length = start and start.run.steps != plan.rates.steps
+        if has_new_length and (spike := self.spikes.change_length(self.state)):
+            return spike
         loader.load_state_dict(self.state.loader)
+        watchdog.updates_to_see = plan.estimate.sizes.updates  # One of these samples replies.
         with (
             signals.listening(watchdog.kill_others),
             closing(self.sinks),
@@ -92,20 +97,21 @@ class SFTrainer:
         ):
             self.sinks.rewind(self.state.step)
             if self.state.step == 0:
-                self.sinks.log(self.position() | self.evaluate())
+                self.sinks.log(self.evaluate(self.position()))
             elif self.state.has_new_data:
                 numbers.start_again(self.state, self.measure(self.evaluator))
             while True:
                 state, epoch = self.state, self.state.epoch
                 with watchdog.timing_step():
                     line, outcome = self.take_step(loader, state.step + 1 in left_out, signals)
+                watchdog.updates_to_see -= bool(outcome.means)
                 self.saver.tidy(state, outcome.saving)
                 best_before = state.best_shortfall(args.best_by)
                 last = state.step == plan.rates.steps
                 if evaluating := last or self.due(plan.eval_every) or bool(state.unevaluated):
                     state.unevaluated = line
                     with self.saving_at_a_fault():
-                        line, state.unevaluated = line | self.evaluate(), {}
+                        line, state.unevaluated = self.evaluate(line), {}
                 if evaluating or outcome.skipped or not outcome.means or self.due(plan.log_every):
                     self.sinks.log(line)
 
@@ -178,8 +184,8 @@ class SFTrainer:
         self.sinks.advance(line)
         return line
 
-    def evaluate(self) -> Metrics:
-        line = self.measure(self.evaluator)
+    def evaluate(self, line: Metrics) -> Metrics:
+        line = line | self.measure(self.evaluator)
         frozen_until = self.spec.freeze.until_step or 0
         numbers.count_evaluation(self.state, line, self.args.best_by, frozen_until)
         return line
@@ -243,13 +249,11 @@ class SFTrainer:
         with self.ranks.together(f"making room for --optim.offload in {folder}"):
             self.offload = Offload(self.optimizer, folder) if setup.on_disk else None
         if setup.compiled:
-            trial = self.evaluator.data.train.spread(setup.micro_batch_size).take()
-            compile_model(self.model, setup.compiled_blocks, self.runner, trial, self.task.output)
+            compiler, data = Compiler(self.model, setup.compiled_blocks), self.evaluator.data
+            self.measure(partial(try_compiled, compiler, data.train, self.task.output))
         if checkpoint:
             self.load_optimizer(checkpoint)
             self.task.load_state_dict(checkpoint.task_state())
-            if checkpoint.run.steps != self.plan.rates.steps and not self.state.jumped_at:
-                self.state.change_course()
             best = self.checkpoints.best_until(self.state.step)  # Its own may have been set aside.
             self.state.best_eval_loss = best.state.eval_loss if best else None
             self.state.best_eval_score = best.state.eval_score if best else None

@@ -100,6 +100,11 @@ class AdapterSource(ModelSource):
         return self.base.stored_as
 
     @property
+    def belongs_in_four_bits(self) -> bool:
+        """Of an adapter that was trained elsewhere, only the user can tell."""
+        return self.files.json(BASE_FILE).get("quantize") != "none"
+
+    @property
     def tokens(self) -> dict[str, list[int]]:
         """For the embeddings and the head, the tokens whose rows it holds."""
         listed = self._peft.get("trainable_token_indices") or {}

@@ -98,6 +98,11 @@ class ModelSource:
         return "quantization_config" in self.stored_as
 
     @property
+    def belongs_in_four_bits(self) -> bool:
+        """Whether it is the model that its makers meant, once it is quantized."""
+        return self.is_packed
+
+    @property
     def stop_ids(self) -> list[int]:
         ids = self.files.json("generation_config.json").get("eos_token_id")
         ids = self.files.json("config.json").get("eos_token_id") if ids is None else ids

@@ -83,7 +83,8 @@ def rehearse(trainer: Trainer) -> None:
     made = any("step" in state for state in trainer.optimizer.state.values())
     elsewhere = made or setup.offloads("optimizer")
     moments = estimate.moments // (setup.ranks if setup.stage else setup.tensor)
-    ballast = torch.empty(0 if elsewhere else moments, dtype=torch.uint8, device=device)
+    to_come = (0 if elsewhere else moments) + setup.width * sizes.frozen  # Such as a teacher.
+    ballast = torch.empty(to_come, dtype=torch.uint8, device=device)
     for _ in range(1 + (share > len(examples))):  # A second pass has the gradients beside it.
         output = trainer.runner.module(
             trainer.runner.collate(examples).to(device), trainer.task.output

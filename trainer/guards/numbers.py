@@ -102,7 +102,7 @@ def is_worth_saving(
 
 
 def count_evaluation(state: TrainState, line: Metrics, by: str, frozen_until: int) -> None:
-    """Note whether the model is the best so far."""
+    """Note whether the model is the best so far. The `line` is the step's, with its evaluation."""
     if state.step == 0:
         has_only_a_score = by == "score" and "eval_loss" not in line  # As under GRPO.
         state.start_sample_loss = None if has_only_a_score else line["sample_loss"]
@@ -117,7 +117,8 @@ def count_evaluation(state: TrainState, line: Metrics, by: str, frozen_until: in
         state.best_eval_loss, state.best_eval_score = state.eval_loss, state.eval_score
         state.stale_evals = 0
     elif state.step > frozen_until:  # Stop early only once all weights are released.
-        state.stale_evals += 1
+        was_updated = "train_loss" in line and "skipped_steps" not in line
+        state.stale_evals += was_updated
 
 
 def start_again(state: TrainState, line: Metrics) -> None:

@@ -61,6 +61,15 @@ class SpikeGuard:
             state.probes = (*state.probes, (state.step, min(NOT_FINITE, self.probe())))[-2:]
         return None
 
+    def change_length(self, state: TrainState) -> Spike | None:
+        """No rollback goes behind a new schedule, so the weights that it starts from are judged."""
+        if state.jumped_at:  # The next steps will tell.
+            return None
+        if state.floor_step < state.step and (spike := self._verdict(state, None)):
+            return spike
+        state.change_course()
+        return None
+
     def _verdict(self, state: TrainState, sample: float | None) -> Spike | None:
         step = state.jumped_at or state.step + 1
         first = max(step - LEAD, state.floor_step + 1)

@@ -37,6 +37,7 @@ class Watchdog:
         self._watched, self._done = threading.get_ident(), threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._in_step, self._stuck, self._longest, self._beats = False, 0.0, 0.0, 0
+        self.updates_to_see = 1  # Before it knows how long a step may take.
 
     def __enter__(self) -> "Watchdog":
         if self.ranks.size > 1:
@@ -78,10 +79,10 @@ class Watchdog:
                 process.kill()
 
     def _limits(self) -> tuple[float, float]:
-        """Seconds for a step, and for silence. What is usual is known only after the first step."""
+        """Seconds for a step, and for silence."""
         if self.minutes is None:
-            step = max(LEAST_SECONDS, TIMES_USUAL * self._longest) if self._longest else math.inf
-            return step, LEAST_SECONDS
+            step = max(LEAST_SECONDS, TIMES_USUAL * self._longest)
+            return math.inf if self.updates_to_see > 0 else step, LEAST_SECONDS
         seconds = 60 * self.minutes or math.inf
         return seconds, max(seconds, LEAST_SILENCE)
 
