@@ -28,14 +28,17 @@ from dataclasses import dataclass
 from decimal import Decimal
 from io import StringIO
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import IO, Any
 from uuid import UUID
 
+import numpy as np
 import pandas as pd
 
 HERE = Path(__file__).resolve().parent
 DATA = ("data.train", "data.eval", "prompts")
 FUNCTIONS = ("grpo.reward", "train.eval_metric")
+WORDED = (datetime.date, datetime.time, datetime.timedelta, Decimal, UUID, pd.Period, pd.Interval)
 LAST_SECONDS = 15  # For the other ranks to end, once one has failed.
 STUB = """\
 import pickle, sys
@@ -86,11 +89,19 @@ def evaluate(**options: Any) -> dict[str, float]:
 
 
 def generate(**options: Any) -> str | pd.DataFrame:
-    """The reply to a `prompt`, or a row for each of the `prompts`."""
+    """The reply to a `prompt`, or a row for each of the `prompts`, under the index of those."""
     if isinstance(prompts := options.get("prompts"), list | tuple | pd.Series):
-        options["prompts"] = [{"prompt": p} if isinstance(p, str) else p for p in prompts]
+        options["prompts"] = [p if isinstance(p, Mapping) else {"prompt": p} for p in prompts]
     output = _call("generate", options)[0]
-    return output.removesuffix("\n") if prompts is None else _frame(output)
+    if prompts is None:
+        return output.removesuffix("\n")
+    replies = _frame(output)
+    if isinstance(prompts, str | os.PathLike):
+        return replies
+    rows = [int(record.rpartition(" ")[2]) - 1 for record in replies["record"]]
+    replies = replies.set_axis(rows).reindex(range(len(prompts)))  # A blank prompt has no reply.
+    is_pandas = isinstance(prompts, pd.DataFrame | pd.Series)
+    return replies.set_axis(prompts.index) if is_pandas else replies
 
 
 def export(**options: Any) -> Path:
@@ -143,12 +154,7 @@ def _data_file(data: Any, key: str) -> Path:
     """A line for each row, so a message's line 1 is the first row."""
     is_dataset = hasattr(data, "with_format")
     if isinstance(data, pd.DataFrame):
-        if not data.columns.is_unique:
-            raise UserError(f"{key} has two columns of one name; rename one")
-        # pandas makes floats of whole numbers that have a blank among them.
-        gappy = [name for name in data.select_dtypes("float") if data[name].hasnans]
-        whole = [name for name in gappy if (data[name].dropna() % 1 == 0).all()]
-        data = data.astype(dict.fromkeys(whole, "Int64")).to_dict("records")
+        data = _records(data, key)
     elif not (is_dataset or (isinstance(data, list | tuple) and _are_records(data))):
         raise UserError(
             f"{key} is a {type(data).__name__}, but must be a path, a DataFrame, a Dataset or a "
@@ -160,7 +166,7 @@ def _data_file(data: Any, key: str) -> Path:
             try:
                 line = json.dumps({str(k): _as_json(v, is_dataset) for k, v in row.items()}) + "\n"
             except (TypeError, AttributeError) as error:
-                raise UserError(f"{key}, row {number} cannot be read: {error}") from error
+                raise UserError(f"{key}, row {number}: {error}; drop that column") from error
             digest.update(line.encode())
             file.write(line.encode())
         file.flush()
@@ -170,9 +176,24 @@ def _data_file(data: Any, key: str) -> Path:
     return path
 
 
+def _records(frame: pd.DataFrame, key: str) -> Iterator[dict[Any, Any]]:
+    """An index that has a name is a column too."""
+    if not frame.columns.is_unique:
+        raise UserError(f"{key} has two columns of one name; rename one")
+    frame = frame.reset_index([name for name in frame.index.names if name and name not in frame])
+    # pandas makes floats of whole numbers that have a blank among them.
+    gappy = {name: c.dropna() for name, c in frame.select_dtypes("float").items() if c.hasnans}
+    whole = [name for name, c in gappy.items() if ((c % 1 == 0) & (c.abs() < 2**53)).all()]
+    # `to_dict` would widen a float32's 0.1 to 0.10000000149.
+    columns = (column.array for _, column in frame.astype(dict.fromkeys(whole, "Int64")).items())
+    return (dict(zip(frame, row, strict=True)) for row in zip(*columns, strict=True))
+
+
 def _as_json(value: Any, from_arrow: bool) -> Any:
     """Arrow gives every nested object the keys of all the others, as None, and its lists come out
     of pandas as arrays."""
+    if isinstance(value, np.floating):
+        value = float(str(value))
     if hasattr(value, "tolist"):
         return _as_json(value.tolist(), from_arrow=True)
     if isinstance(value, Mapping):
@@ -182,10 +203,7 @@ def _as_json(value: Any, from_arrow: bool) -> Any:
         return [_as_json(inner, from_arrow) for inner in value]
     if pd.isna(value) is True:
         return None
-    is_worded = isinstance(
-        value, datetime.date | datetime.time | datetime.timedelta | Decimal | UUID
-    )
-    return str(value).removesuffix(" 00:00:00") if is_worded else value
+    return str(value).removesuffix(" 00:00:00") if isinstance(value, WORDED) else value
 
 
 def _function_file(function: Callable[..., Any], owner: str) -> str:
@@ -212,9 +230,7 @@ def _function_file(function: Callable[..., Any], owner: str) -> str:
             (pickled := stub.with_suffix(".pickle")).write_bytes(cloudpickle.dumps(function))
         except Exception as error:
             raise UserError(f"{name} cannot be sent to the run's process: {error}") from error
-    code, noted = getattr(function, "__code__", None), stub.with_suffix(".txt")
-    plain = [c for c in code.co_consts if isinstance(c, int | float | str)] if code else ()
-    body = repr(code and (code.co_code, code.co_names, plain))
+    body, noted = _behaviour(function), stub.with_suffix(".txt")
     if owner.startswith("train") and noted.exists() and noted.read_text() != body:
         warnings.warn(
             f"{name} has changed since the last call with this output_dir. A run that goes on "
@@ -225,6 +241,21 @@ def _function_file(function: Callable[..., Any], owner: str) -> str:
     paths = [os.path.abspath(path) for path in sys.path]
     stub.write_text(STUB.format(paths=paths, pickled=str(pickled), name=name), encoding="utf-8")
     return f"{stub}:{name}"
+
+
+def _behaviour(function: Callable[..., Any]) -> str:
+    """A hash of its code, and of the numbers and texts that it uses. Its pickle would change with
+    the cell that it stands in."""
+    if not isinstance(function, FunctionType):
+        return ""
+    codes, used = [function.__code__], [*(function.__defaults__ or ())]
+    used += [cell.cell_contents for cell in function.__closure__ or ()]
+    for code in codes:  # A comprehension has code of its own.
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+        used += [code.co_code, *code.co_names, *code.co_consts]
+        used += map(function.__globals__.get, code.co_names)
+    plain = [value for value in used if isinstance(value, int | float | str | bytes)]
+    return hashlib.sha256(ascii(plain).encode()).hexdigest()
 
 
 # Running it

@@ -122,6 +122,8 @@ def cautions(splits: Splits) -> list[str]:
             "the text spells special tokens, which are read as plain text; "
             "if they are meant as tokens, add --data.special_tokens_in_text"
         )
+    if (IGNORED, "reply") in marks and (USED, "answer") in marks:
+        notes.append("answer is trained, and reply is not; --data.response_field chooses")
     notes += _about_sheets(splits)
     if splits.shifts_windows and not train.column("running_text").any():
         notes.append("--data.shift_windows has no effect, since --data.train has no text file")

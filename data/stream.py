@@ -86,5 +86,5 @@ def open_stream(
 
 
 def _share(corpus: Corpus, chunk: Chunk, found: Tokenized) -> float:
-    file, sheet = corpus.files[chunk.file], corpus.columns.sheet
-    return min(share_read(file, found.end, sheet), 1) if found.end else 1
+    file, table = corpus.files[chunk.file], corpus.columns.table
+    return min(share_read(file, found.end, table), 1) if found.end else 1

@@ -3,6 +3,7 @@
 import json
 import os
 
+import numpy as np
 import pandas as pd
 import pytest
 from datasets import Dataset
@@ -36,8 +37,9 @@ def test_each_kind_of_data_trains_as_a_file_does_and_the_verbs_follow(tmp_path):
     )
     assert found["score"] == 0.25 and found["loss"] > 0
     how = {"model": source, "temperature": 0, "max_new_tokens": 5}
-    replies = api.generate(prompts=["-cat", "dog"], **how)
+    replies = api.generate(prompts=pd.Series(["dog", None, " ", "-cat"], index=[7, 7, 2, 0]), **how)
     assert api.generate(prompt="-cat", **how) == replies["reply"][0]
+    assert [*replies["prompt"].fillna("").items()] == [(7, "dog"), (7, ""), (2, ""), (0, "-cat")]
     assert (api.export(model=source, to=tmp_path / "out") / "model.safetensors").exists()
 
 
@@ -51,8 +53,31 @@ def test_cells_keep_their_spelling(tmp_path):
     )
     assert (rows[1]["count"], rows[1]["day"]) == (None, None)
     assert json.loads(api._data_file([{"call": call}], "data.train").read_text()) == {"call": call}
-    with pytest.raises(api.UserError, match="row 1"):
+    with pytest.raises(api.UserError, match="row 1: .* bytes"):
         api._data_file([{"text": b"bytes"}], "data.train")
+
+
+def test_a_frame_is_read_as_it_is_shown():
+    frame = pd.DataFrame({"system": ["Hi", "Ho"], "huge": [1e20, None], "fine": [True, False]})
+    frame["share"], frame["gappy"] = np.float32([0.1, 2.7]), pd.array([0.3, None], "Float32")
+    frame["month"], frame["size"] = (
+        pd.period_range("2024-03", periods=2, freq="M"),
+        pd.cut([1, 9], [0, 5, 10]),
+    )
+    lines = api._data_file(frame.set_index("system"), "data.train").read_text().splitlines()
+    shown = {"system": "Hi", "huge": 1e20, "fine": True, "share": 0.1, "gappy": 0.3}
+    assert json.loads(lines[0]) == shown | {"month": "2024-03", "size": "(0, 5]"}
+
+
+@pytest.mark.parametrize(
+    "old, new", [("= 3", "= 300"), ("-abs", "abs"), ("/ 10", "/ 20"), ("", "")]
+)
+def test_a_function_that_has_changed_is_told(tmp_path, recwarn, old, new):
+    cell = "N = 3\ndef reward(completions): return [-abs(len(c) - N) / 10 for c in completions]"
+    for code in (cell, "\n\n" + cell.replace(old, new)):
+        exec(code, scope := {})
+        api._function_file(scope["reward"], f"train {tmp_path}")
+    assert any("reward has changed" in str(warning.message) for warning in recwarn) == (old != new)
 
 
 def test_a_mistake_raises_the_command_lines_message(tmp_path):

@@ -159,7 +159,7 @@ def test_chat_outlasts_the_context_and_a_message_too_long_for_it(run, monkeypatc
 
 def test_faulty_prompts_are_named(run, tmp_path):
     source = ["--model.source", run]
-    (tmp_path / "p.csv").write_text("My prompts\nquestion,answer\na,b\n")
+    (tmp_path / "p.csv").write_text("My prompts\nasked,told\na,b\n")
     assert "p.csv" in refused("generate", source, "--prompts", tmp_path / "p.csv")
     assert "either --prompt" in refused("generate", source)
     assert "no --raw" in refused("generate --raw --system a --prompt b", source)

@@ -1,5 +1,6 @@
 """Workbooks, prompts from several columns, bad records, and the system prompt that is served."""
 
+import csv
 import json
 from datetime import date, datetime, time, timedelta
 from unittest.mock import patch
@@ -242,3 +243,44 @@ def test_a_sheet_that_no_file_has_is_told(tmp_path, chats):
         command = "inspect --data.sheet two --data.train", data
         assert "no sheet 'two'" in ok(*command).out
         assert "no sheet 'two'" not in ok(*command, "--data.eval", other).out
+
+
+ROWS = [[f"P{n}", f"M{n}", "text" if n % 3 == 0 else None] for n in range(10)]
+
+
+@pytest.mark.parametrize("kind", ["xlsx", "csv", "tsv"])
+@pytest.mark.parametrize("title", [["Tickets"], ["Tickets", "Q4, 2026"], ["Acme", None, "March"]])
+@pytest.mark.parametrize(
+    "header, flags", [(TICKETS[0], FORMAT), (["Product", "Question", "Answer"], "")]
+)
+def test_the_columns_names_find_the_header_below_any_title(tmp_path, kind, title, header, flags):
+    found = []
+    for path, above in ((tmp_path / f"a.{kind}", []), (tmp_path / f"b.{kind}", [title, []])):
+        if kind == "xlsx":
+            workbook(path, t=[*above, header, *ROWS])
+        else:
+            with path.open("w", newline="") as file:
+                dialect = "excel" if kind == "csv" else "excel-tab"
+                csv.writer(file, dialect).writerows([*above, header, *ROWS])
+        found.append([row["text"] for row in inspect(path, flags, "--data.skip_invalid")])
+    assert found[0] == found[1] and len(found[0]) == 4
+    assert " 5: " in refused("inspect --data.train", path, flags)
+
+
+def test_a_cell_that_only_looks_like_a_header_is_none(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", t=[["Kind", "Body"], ["text", "Hi"], ["mail", "Bye"]])
+    assert "'Kind', 'Body', which is no known shape" in refused("inspect --data.train", path)
+    rows = [["text", "asked", "told"], ["Hi", "question", "answer"], ["Bye", "a", "b"]]
+    assert len(inspect(workbook(tmp_path / "b.xlsx", t=rows))) == 2
+    (path := tmp_path / "a.csv").write_text('Kind,Body\nfile,"Look:\nprompt,response\na,b"\n')
+    assert "'Kind', 'Body', which is no known shape" in refused("inspect --data.train", path)
+
+
+def test_a_column_with_no_heading_does_not_hide_the_header(tmp_path):
+    rows = [["Title"], ["prompt", "response"], ["a", "1", "seen"], ["b", "2", "seen"]]
+    assert targets(workbook(tmp_path / "a.xlsx", t=rows)) == [["1</s>"], ["2</s>"]]
+
+
+def test_a_reply_that_gives_way_to_an_answer_is_told(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "reply": "b", "answer": "c"}])
+    assert "answer is trained, and reply is not" in ok("inspect --data.train", path).out

@@ -13,9 +13,9 @@ from more_itertools import rstrip
 
 from config.errors import UserError, first_line
 from data.files.remote import File
+from data.files.table import OPENING_ROWS, Table
 
 MOST_BYTES = 2**31  # Unpacked. The texts of its cells are all held in memory.
-OPENING_ROWS = 20
 HIDDEN_ROW = "a row that is hidden or filtered out, which is read like any other"
 ONLY_SHEET = "the workbook's only sheet, which is not the --data.sheet"
 
@@ -41,13 +41,14 @@ class ErrorCell(str):
 NO_VALUE = ErrorCell("a formula that was never computed; open the workbook and save it")
 
 
-def sheet_rows(path: File, sheet: str | None) -> Iterator[SheetRow]:
-    """The header, and each row below it that is not empty. A title above it is narrower."""
+def sheet_rows(path: File, table: Table) -> Iterator[SheetRow]:
+    """The header, and each row below it that is not empty."""
     try:
         with path.open("rb") as file, closing(_open(file, path)) as book:
-            rows = _as_shown(*_chosen(book, sheet, path))
+            rows = _as_shown(*_chosen(book, table.sheet, path))
             if opening := list(islice(rows, OPENING_ROWS)):
-                at = _header_among([row.cells for row in opening])
+                cells = [row.cells for row in opening]
+                at = _first_wide(cells) if (named := table.header_in(cells)) is None else named
                 yield (header := opening[at])
                 below = chain(opening[at + 1 :], rows)
                 yield from (row for row in below if row.cells != header.cells)  # On each page.
@@ -89,8 +90,8 @@ def _titles(sheets: list[Any]) -> str:
     return ", ".join(repr(s.title) + " (hidden)" * (s.sheet_state != "visible") for s in sheets)
 
 
-def _header_among(rows: list[list[str]]) -> int:
-    """The first that reaches as far as most of those below it."""
+def _first_wide(rows: list[list[str]]) -> int:
+    """The first that reaches as far as most of those below it. A title is narrower."""
     for number, cells in enumerate(rows[:-1]):
         usual = median_high(map(len, rows[number + 1 :]))
         if len(cells) >= usual and sum(map(bool, cells)) >= min(usual, 2):

@@ -114,7 +114,7 @@ class Corpus:
     def read(self, index: int, mark: Bookmark | None = None) -> Generator[Item]:
         file, mark = self.files[index], mark or Bookmark()
         if not is_running_text(file):
-            how = self.columns.ignored, self.columns.sheet, partial(_items_of, self, index)
+            how = self.columns.ignored, self.columns.table, partial(_items_of, self, index)
             for found in read_rows(file, *how, mark):
                 if isinstance(found, Invalid):
                     yield Item(found, index, str(file), 0, 1, set())
@@ -154,7 +154,7 @@ class Corpus:
 
     def starts_with_pair(self) -> bool:
         file, named = self.files[0], self.columns
-        found = read_rows(file, named.ignored, named.sheet, lambda row, _: is_pair(row))
+        found = read_rows(file, named.ignored, named.table, lambda row, _: is_pair(row))
         pairs = (is_one for is_one in found if isinstance(is_one, bool))
         return not (named.shape or is_running_text(file)) and next(pairs, False)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 from config.errors import UserError
 from config.logs import log
 from data.files.remote import File
+from data.files.table import Table
 from data.files.text import Bookmark
 from data.records.fields import Row, is_blank
 from data.records.readers import read_records
@@ -23,7 +24,7 @@ class Invalid(NamedTuple):
 def read_rows(
     file: File,
     ignore: Collection[str],
-    sheet: str | None,
+    table: Table,
     read: Callable[[Row, str], T],
     mark: Bookmark | None = None,
 ) -> Iterator[T | Invalid]:
@@ -32,7 +33,7 @@ def read_rows(
     A file that opens with only bad records has a fault of its own, and is refused at once.
     """
     opening: list[Invalid] | None = None if mark and mark.records else []
-    for where, columns, fault, notes in read_records(file, mark, sheet):
+    for where, columns, fault, notes in read_records(file, mark, table):
         if not fault and all(is_blank(value) for _, value in columns):
             continue
         row = Row(columns, ignore)

@@ -68,7 +68,7 @@ def read_prompts(name: str, named: Columns, skip_invalid: bool = False) -> list[
     def prompt(row: Row, where: str) -> Prompt:
         return Prompt(where, *read_question(format_prompt(row, named), named)[:2])
 
-    rows = read_rows(path, named.ignored, named.sheet, prompt)
+    rows = read_rows(path, named.ignored, named.table, prompt)
     found = list(starmap(Prompt.of, read_lines(path)) if is_running_text(path) else rows)
     bad = [each.message for each in found if isinstance(each, Invalid)]
     skip_or_refuse(len(bad), bad, skip_invalid)
@@ -95,7 +95,7 @@ def read_question(row: Row, named: Columns) -> Question:
         raise UserError(
             f"the columns are {', '.join(repr(name[:40]) for name in row.header[:30])}; "
             "name the prompt's with --data.prompt_field. "
-            "In a table, the first line must be the header"
+            "A table needs a header, which is then found below any title"
         )
     columns = {
         n: row.values[plain_name(n)]

@@ -5,17 +5,18 @@ import json
 import re
 from collections.abc import Iterator
 from io import TextIOWrapper
-from itertools import accumulate, chain, islice, pairwise, zip_longest
+from itertools import accumulate, chain, islice, pairwise, takewhile, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
-from more_itertools import ilen
+from more_itertools import ilen, peekable
 
 from config.errors import UserError, first_line
 from config.files import without_repeats
 from data.files.remote import File
+from data.files.table import OPENING_ROWS, Table
 from data.files.text import (
     COMPRESSIONS,
     Bookmark,
@@ -31,6 +32,7 @@ WORKBOOK = ".xlsx"
 FORMATS = (*TEXT, *JSON, *TABLES, WORKBOOK, ".parquet")
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_NESTING = 64
+MOST_HEADER_CHARS = 2**16  # That are searched for names.
 BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]+")
 
 
@@ -67,11 +69,15 @@ def is_arrow_folder(path: Path) -> bool:
 
 
 def read_records(
-    path: File, mark: Bookmark | None = None, sheet: str | None = None
+    path: File, mark: Bookmark | None = None, table: Table | None = None
 ) -> Iterator[Record]:
     kind, mark = None if path.is_dir() else format_of(path), mark or Bookmark()
-    read = _json_records if kind in JSON else _table_records if kind in TABLES else _arrow_records
-    for record in _sheet_records(path, mark, sheet) if kind == WORKBOOK else read(path, mark):
+    if kind in (*TABLES, WORKBOOK):
+        read = _sheet_records if kind == WORKBOOK else _table_records
+        records = read(path, mark, table or Table())
+    else:
+        records = _json_records(path, mark) if kind in JSON else _arrow_records(path, mark)
+    for record in records:
         mark.records += 1
         yield record
 
@@ -82,12 +88,12 @@ def _arrow_folder(path: File) -> Any:
     return load_from_disk(path)
 
 
-def share_read(path: File, mark: Bookmark, sheet: str | None) -> float:
+def share_read(path: File, mark: Bookmark, table: Table) -> float:
     """About how much of a file lies before the mark."""
     if path.is_dir():
         return mark.records / len(_arrow_folder(path))
     if format_of(path) == WORKBOOK:
-        return mark.records / ilen(read_records(path, None, sheet))
+        return mark.records / ilen(read_records(path, None, table))
     if format_of(path) != ".parquet":
         return mark.characters / estimate_characters(path)
     with path.open("rb") as file:
@@ -175,17 +181,19 @@ def _check_size(where: str, characters: int) -> None:
         raise UserError(f"{where} starts a record of more than {MAX_RECORD_CHARS:,} characters")
 
 
-def _table_records(path: File, mark: Bookmark) -> Iterator[Record]:
+def _table_records(path: File, mark: Bookmark, table: Table) -> Iterator[Record]:
     """A table is read from its header on, whatever the mark."""
     csv.field_size_limit(MAX_RECORD_CHARS)
     with open_bytes(path) as stream:
         file = TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
-        lines = enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1)
+        lines = peekable(enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1))
         filled = ((number, text) for number, text in lines if text.strip(' \t\n,;|"'))
         header_line, first = next(filled, (0, ""))
         separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
         if said := re.fullmatch(r'(?i)"?sep=(.)"?[,;\s]*', first):  # As Excel reads and writes.
             separators, (header_line, first) = said[1], next(filled, (0, ""))
+        for _ in range(_title_lines(first, lines, separators, table)):
+            header_line, first = next(lines)
         _check_size(f"{path}, line {header_line}", len(checked(first, path, header_line)))
         separator = max(separators, key=lambda s: len(next(csv.reader([first], delimiter=s))))
         # A header typed as "a, b" shows that a space belongs to the separator, not to the text.
@@ -226,6 +234,14 @@ def _table_records(path: File, mark: Bookmark) -> Iterator[Record]:
             raise UserError(f"{path}, line {header_line} is read as the header, and no row follows")
 
 
+def _title_lines(first: str, below: "peekable[Any]", separators: str, table: Table) -> int:
+    """How many stand above the header. The search ends at a quoted cell that spans lines."""
+    opening = [first, *(text for _, text in below[: OPENING_ROWS - 1])]
+    whole = takewhile(lambda line: line.count('"') % 2 == 0, opening)
+    between = re.compile(f"[{re.escape(separators)}]")
+    return table.header_in(between.split(line[:MOST_HEADER_CHARS]) for line in whole) or 0
+
+
 def _refuse_merged_rows(where: str, lines: list[str], cells: int) -> None:
     """Many programs write tabs and no quotes, so a cell may well start with one."""
     rows = [line.split("\t") for line in lines if line.strip()]
@@ -238,8 +254,8 @@ def _refuse_merged_rows(where: str, lines: list[str], cells: int) -> None:
         )
 
 
-def _sheet_records(path: File, mark: Bookmark, sheet: str | None) -> Iterator[Record]:
-    rows = sheet_rows(path, sheet)
+def _sheet_records(path: File, mark: Bookmark, table: Table) -> Iterator[Record]:
+    rows = sheet_rows(path, table)
     header = next((row.cells for row in rows), [])
     for number, cells, notes in islice(rows, mark.records, None):
         columns = list(zip_longest(header, cells, fillvalue=""))

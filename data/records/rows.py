@@ -7,6 +7,7 @@ from itertools import cycle
 
 from config.arguments import DataArguments
 from config.errors import UserError
+from data.files.table import Table
 from data.records import messages
 from data.records.fields import FORMATTED, Note, Row, as_text, is_blank, plain_name
 from data.records.messages import Conversation, Message, build_conversation, read_turns, structured
@@ -16,6 +17,10 @@ PROMPTS = ("prompt", "question", "instruction", "query")
 RESPONSES = ("completion", "response", "answer", "output")
 CONTEXTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt", "system_message")
+USUAL = {
+    *(*MESSAGES, *PROMPTS, *RESPONSES, *CONTEXTS, *SYSTEMS),
+    *("text", "reply", "problem", "chosen", "rejected", "input_ids"),
+}
 GENERATED = {"record", "prompt", "reply", "cut_short"}  # As the generate verb writes them.
 ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t"}
 SLOT = re.compile("|".join([*map(re.escape, ESCAPES), r"\{([^{}]+)\}"]))
@@ -75,6 +80,18 @@ class Columns:
         """The columns that decide what a record is."""
         kinds = ("text", "messages", "prompt", "response")
         return {kind: name for kind in kinds if (name := getattr(self, kind))}
+
+    @property
+    def table(self) -> Table:
+        """A cell may be a usual name by chance, but hardly one that the user gave."""
+        slots = (plain_name(slot[1]) for slot in SLOT.finditer(self.prompt_format or "") if slot[1])
+        given = {*self.shape.values(), *slots}
+
+        def likeness(cells: list[str]) -> int:
+            names = set(map(plain_name, cells))
+            return 2 * len(names & given) + len(names & USUAL)
+
+        return Table(self.sheet, likeness)
 
 
 def format_prompt(row: Row, named: Columns) -> Row:

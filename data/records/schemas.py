@@ -88,7 +88,7 @@ def recognise(header: tuple[str, ...], named: Columns) -> Columns:
         raise UserError(
             f"{found}, which is no known shape. Name the columns with {FIELD_OPTIONS}; "
             "--data.prompt_format joins several into a prompt. "
-            "In a table, the first line must be the header, with no title above it"
+            "A table needs a header, which is then found below any title"
         )
     if len(shapes) > 1:
         ways = " or as ".join(" + ".join(shape.shape.values()) for shape in shapes)
