@@ -77,7 +77,7 @@ def main(
                 parts = model, task, schedule, plan, evaluator, checkpoints, sinks
                 trainer = trainer_class(args.train, args.optim, *parts)
                 loader = task.loader(order, trainer.runner)
-                stop = trainer.train(loader, run.left_out, signals, watchdog)
+                stop = trainer.train(loader, run.rollbacks, signals, watchdog)
                 if not isinstance(stop, Spike):
                     break
                 task.unload()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 BUILT_IN = ("exact", "contains", "number")
 KEYS = ("train.eval_metric", "grpo.reward")
+SCORED_BY = (*KEYS, "grpo.max_new_tokens", "train.sample_tokens")  # Else scores do not compare.
 
 
 def python_function(name: str) -> tuple[Path, str] | None:

@@ -50,10 +50,26 @@ def open_vocabulary(
     return Vocabulary(tokenizer, added.stop, chats, stops, added, unused)
 
 
+def served_vocabulary(
+    args: DataArguments, source: ModelSource, corpus: Corpus | None, chats: bool
+) -> Vocabulary:
+    """A run's config.yaml names its template, but only the saved one has its system prompt."""
+    found = open_vocabulary(args, source, corpus, chats)
+    if added := found.added:
+        raise UserError(
+            f"the tokenizer has {added.stop:,} tokens, but {source.name} has only "
+            f"{added.start:,}; check --data.tokenizer and --data.chat_template"
+        )
+    if args.chat_template and (name := source.tokenizer_name):
+        saved = load_tokenizer(name).chat_template
+        if isinstance(saved, str) and saved.endswith(str(found.tokenizer.chat_template)):
+            found.tokenizer.chat_template = saved
+    return found
+
+
 def trained_vocabulary(args: DataArguments, source: ModelSource, raw: bool = False) -> Vocabulary:
     """For generating and exporting. A model with a chat template is prompted through it."""
-    found = open_vocabulary(args, source, None, chats=False)
-    refuse_added(found, source)
+    found = served_vocabulary(args, source, None, chats=False)
     chats = bool(found.tokenizer.chat_template) and not raw
     return replace(found, chats=chats, stop_ids=_stop_ids(found.tokenizer, source, chats))
 
@@ -62,14 +78,6 @@ def added_to(source: ModelSource, vocabulary: Vocabulary) -> range:
     """What a run added at its start. To a resumed run's `vocabulary`, no token is new any more."""
     own = load_tokenizer(name) if (name := source.tokenizer_name) else vocabulary.tokenizer
     return range(_known_rows(own, source), vocabulary.size)
-
-
-def refuse_added(vocabulary: Vocabulary, source: ModelSource) -> None:
-    if added := vocabulary.added:
-        raise UserError(
-            f"the tokenizer has {added.stop:,} tokens, but {source.name} has only "
-            f"{added.start:,}; check --data.tokenizer and --data.chat_template"
-        )
 
 
 def vocabulary_size(tokenizer: PreTrainedTokenizerFast) -> int:

@@ -5,7 +5,9 @@ from unittest.mock import patch
 
 import faults
 import pytest
-from helpers import ROOT, call, metrics, ok, refused, tiny_run
+from helpers import ROOT, call, data_for, evaluate, metrics, ok, refused, tiny_run, write_jsonl
+
+from runs.report.page import ReportedRun
 
 MARKUP = '<img src=x onerror="alert(1)"></td>{{ 7 * 7 }}'
 
@@ -114,3 +116,26 @@ def test_a_run_that_died_after_its_last_save_is_finished_once_repeated(tmp_path,
     assert "already finished" in ok(command).err
     page = Page(tmp_path / "report.html").text
     assert "finished" in page and "not ended" not in page and "too soon to learn" in page
+
+
+def test_a_branch_with_other_eval_data_shows_none_of_its_parents_losses(tmp_path, chats):
+    ok(tiny_run(chats, tmp_path / "parent", "--train.max_steps 10"))
+    digits = write_jsonl(tmp_path / "n.jsonl", [{"text": str(7**n)} for n in range(40, 50)])
+    flags = "--data.eval", digits, "--resume_from", tmp_path / "parent/latest"
+    ok(command := tiny_run(chats, tmp_path / "branch", *flags), "--train.stop_at_step 11")
+    run = ReportedRun.read(tmp_path / "branch", "")
+    assert "eval_loss" not in run.line_of_best()
+    expected = evaluate(tmp_path / "parent/latest", "--data.eval", digits)["loss"]
+    ok(command)
+    assert f"{expected:.4f}" in Page(tmp_path / "branch/report.html").text
+    ok("export --model.source", tmp_path / "branch", "--to", tmp_path / "out")
+    assert "the run's last part" in (tmp_path / "out/README.md").read_text()
+
+
+def test_the_ranking_says_where_losses_are_on_other_scales(tmp_path, chats):
+    ok(tiny_run(chats, tmp_path / "base", "--train.max_steps 1"))
+    pairs, runs = data_for("--task dpo", tmp_path, chats), [tmp_path / "0.1", tmp_path / "1"]
+    for run in runs:
+        flags = "--task dpo --train.max_steps 1 --dpo.beta", run.name
+        ok(tiny_run(pairs, run, *flags, "--model.source", tmp_path / "base"))
+    assert "differ in --dpo.beta, so" in ok("report", *runs, "--to", tmp_path).err

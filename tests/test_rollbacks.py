@@ -190,6 +190,13 @@ def test_a_run_that_grows_just_after_its_ruin_is_mended(tmp_path, data):
     assert_same_weights(tmp_path / "run", tmp_path / "twin")
 
 
+def test_a_run_that_grows_at_a_fault_that_comes_again_leaves_it_out(tmp_path, data):
+    with faults.ruinous_update(lambda number, _: number == 43):
+        ok(tiny_run(data, tmp_path, RUN, "--train.stop_at_step 43"))
+        ok(tiny_run(data, tmp_path, RUN, "--train.max_steps 90"))
+    assert list(left_out(tmp_path)) == [42, 43, 44] and metrics(tmp_path)[-1]["eval_loss"] < 1.5
+
+
 @pytest.mark.parametrize(
     "fault",
     [faults.ruinous_update(lambda n, _: n == 25), faults.infinite_gradient(0, range(9, 13))],

@@ -284,3 +284,20 @@ def test_a_column_with_no_heading_does_not_hide_the_header(tmp_path):
 def test_a_reply_that_gives_way_to_an_answer_is_told(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "reply": "b", "answer": "c"}])
     assert "answer is trained, and reply is not" in ok("inspect --data.train", path).out
+
+
+@pytest.mark.parametrize("title", [["Reviews"], ["Reviews", "March"]])
+def test_a_title_may_be_a_columns_name(tmp_path, title):
+    rows = [title, ["id", "Reviews", "Stars"], ["R-0", "good", "5"], ["R-1", "reviews", "1"]]
+    (tmp_path / "a.csv").write_text("\n".join(map(",".join, rows)))
+    for path in (workbook(tmp_path / "a.xlsx", t=rows), tmp_path / "a.csv"):
+        assert targets(path, "--data.text_field Reviews") == [["good</s>"], ["reviews</s>"]]
+
+
+def test_the_runs_own_config_keeps_its_system_prompt(tmp_path, chats):
+    flags = "--train.max_steps 1 --data.system Acme", template("qwen3")
+    ok(tiny_run(chats, run := tmp_path / "run", *flags))
+    ok("export --config", run / "config.yaml", "--model.source", run, "--to", tmp_path / "out")
+    assert "Acme" in prompt_of(tmp_path / "out")
+    ok("export --model.source", run, template("smollm2"), "--to", tmp_path / "other")
+    assert "Acme" not in prompt_of(tmp_path / "other")

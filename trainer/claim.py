@@ -6,10 +6,10 @@ from importlib import import_module
 import numpy as np
 import torch
 
-from config import scoring
 from config.arguments import RunArguments, TrainArguments
 from config.errors import UserError
 from config.logs import log
+from config.scoring import SCORED_BY
 from data.order.steps import Order
 from data.splits import Splits
 from data.statistics import cautions
@@ -27,7 +27,6 @@ from trainer.planning.plan import Plan
 from trainer.summary import open_run, overview, size_cautions
 
 ARCHITECTURE = ("n_heads", "n_kv_heads", "norm_eps", "rope_theta", "rope_scaling")
-SCORED_BY = (*scoring.KEYS, "grpo.max_new_tokens", "train.sample_tokens")
 FINISHED = "The run in %s has already finished, at step %d.%s"
 
 

@@ -21,7 +21,7 @@ from model.formats.source import ModelSource
 from model.generation.decoding import TokenSource
 from model.generation.generator import Generator
 from model.llama import Llama
-from model.vocabulary import Vocabulary, open_vocabulary, refuse_added, trained_vocabulary
+from model.vocabulary import Vocabulary, served_vocabulary, trained_vocabulary
 from model.weights import DTYPES, shapes_of
 from parallel.ranks import alone
 from parallel.runner import ModelRunner
@@ -64,8 +64,7 @@ def open_examples(
         named = replace(named, max_records=data.max_examples)
     if not (corpus := named or train):
         raise UserError("--data.eval is missing: name the data to measure")
-    vocabulary = open_vocabulary(data, source, train, corpus.has_chats())
-    refuse_added(vocabulary, source)
+    vocabulary = served_vocabulary(data, source, train, corpus.has_chats())
     seq_len = seq_len or (checkpoint.run.settings["data.seq_len"] if checkpoint else None)
     seq_len = seq_len or default_seq_len(
         corpus.has_only_text() and not config.reward, config.usable_context

@@ -8,7 +8,7 @@ import gc
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,6 +31,7 @@ from optim.offload import Offload
 from optim.schedules import Schedule, build_scheduler
 from parallel.runner import ModelRunner, try_compiled
 from runs.checkpoint import Checkpoint
+from runs.endings import Rollback
 from runs.metrics import Metrics
 from runs.optimizer_state import PLAIN_FILE, read_moments, set_moments
 from runs.sinks.base import Sink, Sinks
@@ -78,15 +79,16 @@ class SFTrainer:
     # The loop
 
     def train(
-        self, loader: Loader, left_out: Set[int], signals: SignalHandler, watchdog: Watchdog
+        self, loader: Loader, rollbacks: list[Rollback], signals: SignalHandler, watchdog: Watchdog
     ) -> Stop | Spike | None:
         """Train to the end; or to a stop or a spike, which is returned."""
         args, plan, start = self.args, self.plan, self.checkpoints.start
         memory.retrying(self, lambda: memory.rehearse(self))
         self.measure(lambda _: self.task.prepare(self.evaluator.data, self))
         has_new_length = start and start.run.steps != plan.rates.steps
-        if has_new_length and (spike := self.spikes.change_length(self.state)):
+        if has_new_length and (spike := self.spikes.change_length(self.state, rollbacks)):
             return spike
+        left_out = {step for event in rollbacks for step in event.left_out}
         loader.load_state_dict(self.state.loader)
         watchdog.updates_to_see = plan.estimate.sizes.updates  # One of these samples replies.
         with (

@@ -1,13 +1,14 @@
 """The usual names of columns, and the turns that a row's columns stand for."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import cycle
 
 from config.arguments import DataArguments
 from config.errors import UserError
-from data.files.table import Table
+from data.files.table import SURE, Table
 from data.records import messages
 from data.records.fields import FORMATTED, Note, Row, as_text, is_blank, plain_name
 from data.records.messages import Conversation, Message, build_conversation, read_turns, structured
@@ -87,11 +88,11 @@ class Columns:
         slots = (plain_name(slot[1]) for slot in SLOT.finditer(self.prompt_format or "") if slot[1])
         given = {*self.shape.values(), *slots}
 
-        def likeness(cells: list[str]) -> int:
+        def names_in(cells: list[str]) -> Counter[str]:
             names = set(map(plain_name, cells))
-            return 2 * len(names & given) + len(names & USUAL)
+            return Counter(dict.fromkeys(names & USUAL, 1) | dict.fromkeys(names & given, SURE))
 
-        return Table(self.sheet, likeness)
+        return Table(self.sheet, names_in)
 
 
 def format_prompt(row: Row, named: Columns) -> Row:

@@ -83,10 +83,6 @@ class RunFolder:
         store.prune(run.settings["train.keep_last"], settled)
         store.write(doing, lambda: writer.prepare(resuming=bool(store.start)))
 
-    @property
-    def left_out(self) -> set[int]:
-        return {step for event in self.rollbacks for step in event.left_out}
-
     def note(self, **notes: Any) -> None:
         """Add to run.json."""
         self.checkpoints.write(f"writing in {self.path}", lambda: self._write_notes(notes))

@@ -34,15 +34,19 @@ def _of_the_run(checkpoint: Checkpoint, tasks: dict[str, str]) -> dict[str, str]
     base, rank = settings["model.source"], settings["lora.rank"]
     data = [name if _is_on_the_hub(name) else "local files" for name in settings["data.train"]]
     origin = base and (base if _is_on_the_hub(base) else "a local model")
+    is_branch = bool(settings.get("resume_from"))
+    size = "" if is_branch else f" of {settings['train.batch_size']} examples"
     facts = {
         "Started from": origin or "random weights",
         "Method": tasks[settings["task"]] + f", with LoRA of rank {rank} merged in" * bool(rank),
         "Data": ", ".join(dict.fromkeys(data)),
-        "Training": f"{state.step:,} steps of {settings['train.batch_size']} examples: "
+        "Training": f"{state.step:,} steps{size}: "
         f"{state.tokens:,} tokens (epochs: {state.epoch:.3g})",
         "Optimizer": f"{settings['optim.name']}, {settings['optim.schedule']} schedule, "
         f"peak rate {settings['optim.lr']:g}",
     }
+    if is_branch:
+        facts["Branch"] = "the data and the optimizer are those of the run's last part"
     if state.eval_loss is not None and state.start_eval_loss is not None:
         facts["Eval loss"] = f"{state.eval_loss:.4f}, from {state.start_eval_loss:.4f}"
     if state.eval_score is not None and state.start_eval_score is not None:

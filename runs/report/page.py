@@ -17,6 +17,7 @@ from runs.metrics import Metrics, losses_by_source, read_metrics
 from runs.report import charts
 from runs.report.charts import Chart, Marker
 from runs.run_file import read_run_file
+from runs.state import TrainState
 from runs.store import find_checkpoints
 
 REPORT_FILE = "report.html"
@@ -71,14 +72,21 @@ class ReportedRun:
     def curve(self, key: str) -> list[tuple[float, float]]:
         return [(line["step"], line[key]) for line in self.lines if line.get(key) is not None]
 
+    def start(self, key: str) -> float | None:
+        """A branch's first lines are its parent's, which may be of other eval examples."""
+        first = self.lines[0] if self.lines else {}
+        return getattr(self.best.state, f"start_{key}") if self.best else first.get(key)
+
     def line_of_best(self) -> Metrics:
-        """With no checkpoint, the best evaluation after the start stands in."""
+        """With no checkpoint that was measured, the best later evaluation stands in."""
         by = self.record["settings"].get("train.best_by", "loss")
+        state, key = self.best.state if self.best else TrainState(), f"eval_{by}"
         evaluated = [line for line in self.lines if "sample_loss" in line]
-        chosen = [line for line in evaluated if self.best and line["step"] == self.best.state.step]
-        measured = [line for line in evaluated[1:] if line.get(f"eval_{by}") is not None]
-        measured.sort(key=lambda line: line[f"eval_{by}"], reverse=by == "loss")
-        return (chosen or measured or [{}])[-1]
+        for line in (line for line in evaluated if line["step"] == state.step > 0):
+            if key not in line or state.shortfall(by) is not None:
+                return line
+        later = [x for x in evaluated if x["step"] > state.step and x.get(key) is not None]
+        return (min if by == "loss" else max)(later, key=lambda line: line[key], default={})
 
     def samples(self) -> dict[str, list[tuple[int, str]]]:
         """Each prompt's replies by step: the last, the best's, and others evenly spaced."""

@@ -2,7 +2,10 @@
 
 import math
 
+from config.scoring import SCORED_BY
 from runs.report.page import ReportedRun, differing
+
+LOSS_SCALED_BY = ("dpo.beta", "kto.beta", "kto.desirable_weight", "kto.undesirable_weight")
 
 
 def ranking(runs: list[ReportedRun]) -> str:
@@ -27,6 +30,9 @@ def ranking(runs: list[ReportedRun]) -> str:
         lines.append(
             "These runs were measured on different examples or tokens, so may not compare."
         )
+    scale = ("task", *(SCORED_BY if by_score else LOSS_SCALED_BY))
+    if keys := [f"--{key}" for key in differing(runs) if key in scale]:
+        lines.append(f"These runs differ in {', '.join(keys)}, so their numbers may not compare.")
     return "\n".join(lines)
 
 

@@ -61,10 +61,10 @@ class SpikeGuard:
             state.probes = (*state.probes, (state.step, min(NOT_FINITE, self.probe())))[-2:]
         return None
 
-    def change_length(self, state: TrainState) -> Spike | None:
+    def change_length(self, state: TrainState, rollbacks: list[Rollback]) -> Spike | None:
         """No rollback goes behind a new schedule, so the weights that it starts from are judged."""
-        if state.jumped_at:  # The next steps will tell.
-            return None
+        if state.jumped_at or any(event.step > state.step for event in rollbacks):
+            return None  # The next steps must be judged by the last ones.
         if state.floor_step < state.step and (spike := self._verdict(state, None)):
             return spike
         state.change_course()
