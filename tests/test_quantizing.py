@@ -58,6 +58,19 @@ def in_four_bits(folder, kind="nf4", **more):
     )
 
 
+def write_unpacked(source, folder):
+    model, four_bit = (
+        AutoModelForCausalLM.from_pretrained(source).float(),
+        bitsandbytes().functional,
+    )
+    for name, weight in model.state_dict().items():
+        if name.endswith("_proj.weight"):
+            packed = four_bit.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+            weight.copy_(four_bit.dequantize_4bit(*packed))
+    for part in (model, AutoTokenizer.from_pretrained(source)):
+        part.save_pretrained(folder)
+
+
 def loss_of(model, folder):
     """In eval mode, some CPUs get a kernel in bf16."""
     return summed_loss(model.train(), AutoTokenizer.from_pretrained(folder), RECORDS)
@@ -150,7 +163,7 @@ TASKS = {
 def test_every_task_trains_as_on_the_unpacked_base(tmp_path, source, chats, task):
     flags = TASKS[task].replace("SOURCE", str(source))
     data = chats if task in ("distill", "grpo") else data_for(flags, tmp_path, chats)
-    ok("export --model.source", source, NF4, "--to", tmp_path / "unpacked")
+    write_unpacked(source, tmp_path / "unpacked")
     ok(tuning(tmp_path / "unpacked", data, tmp_path / "plain", flags))
     command = tuning(source, data, tmp_path / "run", flags, NF4)
     ok(command, "--train.stop_at_step 2")
