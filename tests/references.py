@@ -71,3 +71,15 @@ def stepped(make, steps):
         optimizer.step()
         scheduler.step()
     return rates
+
+
+def write_unpacked(source, folder):
+    """The model with the values that its matrices have in bitsandbytes' NF4."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    for name, weight in model.state_dict().items():
+        if name.endswith("_proj.weight"):
+            weight.copy_(dequantize_4bit(*quantize_4bit(weight, blocksize=64, quant_type="nf4")))
+    for part in (model, AutoTokenizer.from_pretrained(source)):
+        part.save_pretrained(folder)

@@ -24,7 +24,7 @@ from helpers import (
     zero_file,
 )
 from models import batch_of, documents, logits, ours, related_documents
-from references import random_model, transformers_loss
+from references import random_model, transformers_loss, write_unpacked
 
 from model.generation.decoding import TokenSource
 from model.generation.sampling import Sampling
@@ -225,7 +225,7 @@ def test_a_split_and_compiled_run_follows_the_cpu(root, chats, tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_qlora_follows_the_cpu_on_its_unpacked_base(root, chats, tmp_path, precision):
     source, flags = root / "cpu", "--lora.rank 4 --train.max_steps 4 --model.source"
-    ok("export --model.quantize nf4 --model.source", source, "--to", tmp_path / "base")
+    write_unpacked(source / "best", tmp_path / "base")
     ok(tiny_run(chats, tmp_path / "unpacked", flags, tmp_path / "base"))
     ok(
         tiny_run(

@@ -21,7 +21,7 @@ from helpers import (
     words,
 )
 from peft import PeftModel
-from references import random_model, summed_loss, transformers_loss
+from references import random_model, summed_loss, transformers_loss, write_unpacked
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, LlamaConfig
 
 from data.tokens.chat_template import BUILTIN
@@ -56,19 +56,6 @@ def in_four_bits(folder, kind="nf4", **more):
     return AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, quantization_config=how, device_map="cpu"
     )
-
-
-def write_unpacked(source, folder):
-    model, four_bit = (
-        AutoModelForCausalLM.from_pretrained(source).float(),
-        bitsandbytes().functional,
-    )
-    for name, weight in model.state_dict().items():
-        if name.endswith("_proj.weight"):
-            packed = four_bit.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-            weight.copy_(four_bit.dequantize_4bit(*packed))
-    for part in (model, AutoTokenizer.from_pretrained(source)):
-        part.save_pretrained(folder)
 
 
 def loss_of(model, folder):
