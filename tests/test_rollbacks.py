@@ -190,6 +190,16 @@ def test_a_run_that_grows_just_after_its_ruin_is_mended(tmp_path, data):
     assert_same_weights(tmp_path / "run", tmp_path / "twin")
 
 
+def test_a_run_that_grows_just_after_lesser_harm_is_mended(tmp_path, data, clean):
+    """Too little for a verdict at once, so the next steps must tell."""
+    flags = RUN, "--task distill --distill.teacher", clean, "--train.max_steps 24"
+    with faults.ruined_once(21):
+        ok(tiny_run(data, tmp_path, *flags, "--train.stop_at_step 21"))
+    with patch("trainer.guards.spikes.AT_ONCE", 100):
+        ok(tiny_run(data, tmp_path, *flags, "--train.max_steps 32"))
+    assert [event["step"] for event in rollbacks(tmp_path)] == [22]
+
+
 def test_a_run_that_grows_at_a_fault_that_comes_again_leaves_it_out(tmp_path, data):
     with faults.ruinous_update(lambda number, _: number == 43):
         ok(tiny_run(data, tmp_path, RUN, "--train.stop_at_step 43"))

@@ -290,8 +290,15 @@ def test_a_reply_that_gives_way_to_an_answer_is_told(tmp_path):
 def test_a_title_may_be_a_columns_name(tmp_path, title):
     rows = [title, ["id", "Reviews", "Stars"], ["R-0", "good", "5"], ["R-1", "reviews", "1"]]
     (tmp_path / "a.csv").write_text("\n".join(map(",".join, rows)))
-    for path in (workbook(tmp_path / "a.xlsx", t=rows), tmp_path / "a.csv"):
-        assert targets(path, "--data.text_field Reviews") == [["good</s>"], ["reviews</s>"]]
+    named = "--data.text_field Reviews"
+    assert targets(workbook(tmp_path / "a.xlsx", t=rows), named) == [["good</s>"], ["reviews</s>"]]
+    assert "is a title" in refused("inspect", named, "--data.train", tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("flags", ["", "--data.text_field text"])
+def test_a_text_that_lists_columns_names_moves_no_header(tmp_path, flags):
+    (tmp_path / "a.csv").write_text('text\none\n"input, text, output"\ntext; reply\nlast\n')
+    assert len(targets(tmp_path / "a.csv", flags)) == 4
 
 
 def test_the_runs_own_config_keeps_its_system_prompt(tmp_path, chats):

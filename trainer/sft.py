@@ -85,9 +85,8 @@ class SFTrainer:
         args, plan, start = self.args, self.plan, self.checkpoints.start
         memory.retrying(self, lambda: memory.rehearse(self))
         self.measure(lambda _: self.task.prepare(self.evaluator.data, self))
-        has_new_length = start and start.run.steps != plan.rates.steps
-        if has_new_length and (spike := self.spikes.change_length(self.state, rollbacks)):
-            return spike
+        if start and start.run.steps != plan.rates.steps:
+            self.spikes.change_length(self.state, rollbacks)
         left_out = {step for event in rollbacks for step in event.left_out}
         loader.load_state_dict(self.state.loader)
         watchdog.updates_to_see = plan.estimate.sizes.updates  # One of these samples replies.

@@ -235,11 +235,18 @@ def _table_records(path: File, mark: Bookmark, table: Table) -> Iterator[Record]
 
 
 def _title_lines(first: str, below: "peekable[Any]", separators: str, table: Table) -> int:
-    """How many stand above the header. The search ends at a quoted cell that spans lines."""
+    """How many stand above the header. A first line with any column's name is the header, and the
+    search ends at a quoted cell that spans lines."""
+
+    def cells(line: str) -> list[str]:
+        start = line[: min(MOST_HEADER_CHARS, MAX_RECORD_CHARS)]
+        return max((next(csv.reader([start], delimiter=s), []) for s in separators), key=len)
+
+    if table.names_in(cells(first)):
+        return 0
     opening = [first, *(text for _, text in below[: OPENING_ROWS - 1])]
     whole = takewhile(lambda line: line.count('"') % 2 == 0, opening)
-    between = re.compile(f"[{re.escape(separators)}]")
-    return table.header_in(between.split(line[:MOST_HEADER_CHARS]) for line in whole) or 0
+    return table.header_in(map(cells, whole)) or 0
 
 
 def _refuse_merged_rows(where: str, lines: list[str], cells: int) -> None:

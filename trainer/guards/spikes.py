@@ -61,21 +61,22 @@ class SpikeGuard:
             state.probes = (*state.probes, (state.step, min(NOT_FINITE, self.probe())))[-2:]
         return None
 
-    def change_length(self, state: TrainState, rollbacks: list[Rollback]) -> Spike | None:
-        """No rollback goes behind a new schedule, so the weights that it starts from are judged."""
-        if state.jumped_at or any(event.step > state.step for event in rollbacks):
-            return None  # The next steps must be judged by the last ones.
-        if state.floor_step < state.step and (spike := self._verdict(state, None)):
-            return spike
-        state.change_course()
-        return None
+    def change_length(self, state: TrainState, rollbacks: list[Rollback]) -> None:
+        """A new schedule is a new course, unless the weights are in doubt. Then the next steps
+        must be judged by the last ones."""
+        in_doubt = state.jumped_at or any(event.step > state.step for event in rollbacks)
+        earlier = [loss for at, loss in state.probes if at <= state.step - LEAD]
+        if earlier and not in_doubt:
+            in_doubt = not self.probe() <= earlier[-1] + _least_jump(earlier[-1])
+        if not in_doubt:
+            state.change_course()
 
     def _verdict(self, state: TrainState, sample: float | None) -> Spike | None:
         step = state.jumped_at or state.step + 1
         first = max(step - LEAD, state.floor_step + 1)
         if earlier := [loss for at, loss in state.probes if at < first]:
             before, after = earlier[-1], max(self.probe(), state.probe_at_jump or 0)
-            least = max(LEAST_JUMP, LEAST_SHARE * before)
+            least = _least_jump(before)
             if len(state.jumped_losses) < self.patience:
                 least *= AT_ONCE
             elif state.recent_losses:  # Half of what the steps' losses rose by, at least.
@@ -100,6 +101,10 @@ def count_loss(state: TrainState, loss: float) -> None:
         state.jumped_losses, state.jumped_at = (), None
 
 
+def _least_jump(loss: float) -> float:
+    return max(LEAST_JUMP, LEAST_SHARE * loss)
+
+
 def _level(state: TrainState) -> float:
     """A median lags behind a loss that falls steadily, so then the last loss stands for it."""
     recent = state.recent_losses[-LEVEL_OF:]
@@ -113,7 +118,7 @@ def _has_jumped(state: TrainState, loss: float, share: float = 1) -> bool:
     if not (is_judged and state.recent_losses):
         return has_diverged(loss, state)
     noise = median([abs(b - a) for a, b in pairwise(state.recent_losses)] or [0])
-    jump = max(LEAST_JUMP, LEAST_SHARE * _level(state), NOISES * noise)
+    jump = max(_least_jump(_level(state)), NOISES * noise)
     return loss > _level(state) + share * jump or has_diverged(loss, state)
 
 
